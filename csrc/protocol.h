@@ -20,6 +20,9 @@ constexpr int kMaxWorkerWarps = 15;     // One more signals. A 17th would cost r
 constexpr int kExchangeThreads = 512;   // A block of the low-latency kernels.
 constexpr int kInboxSlots = 4;
 constexpr int kHookCells = 256;
+constexpr int kMarks = 64;
+constexpr int kNumOperations = 8;
+constexpr int kSiteBits = 20;
 constexpr int kLoadsInFlight = 8;  // Of 16 bytes, in each lane of a low-latency kernel.
 constexpr u32 kChunkChannels = 512, kChunksInFlight = 4;  // What a warp casts to FP8 at once.
 
@@ -36,7 +39,8 @@ enum Objection : i32 {
 };
 
 // A failure is one word, so that one compare-and-swap settles it:
-// kind << 40 | the rank that declared it << 32 | the mask of ranks that it awaited.
+// generation << 48 | kind << 40 | the rank that declared it << 32 | the ranks that it awaited.
+// The generation counts restarts, so that a peer that has yet to restart cannot fail us again.
 enum FailureKind : u32 {
   kHealthy,
   kTimedOut,
@@ -45,6 +49,10 @@ enum FailureKind : u32 {
   kOverrun,   // Sends and hooks do not pair up. Only graph replays can get past the host's check.
   kUnmapped,  // A graph's inbox was made while the ranks in the mask were masked.
 };
+
+constexpr FailureKind kind_of(u64 failure) { return FailureKind(failure >> 40 & 0xff); }
+constexpr u32 generation_of(u64 failure) { return failure >> 48; }
+constexpr u64 healthy_word(u32 generation) { return u64{generation} << 48; }
 
 // A place in a rank's arena, which every peer has mapped at some other address.
 struct Location {
@@ -89,6 +97,9 @@ struct InboxControl {
   alignas(128) u64 arrived[kInboxSlots][kMaxPeers];  // The peer has filled its part of our slot.
   u64 emptied[kInboxSlots][kMaxPeers];               // The peer has finished with its own slot.
   Header headers[kInboxSlots][kMaxPeers];
+  u64 excuses[kMaxPeers];   // Where and for how long the peer has been waiting itself.
+  u32 has_left[kMaxPeers];  // 1 + the generation in which the peer's timeout masked us.
+  u64 torn[kMaxPeers];      // The epoch of a call in the midst of whose sending it did so.
 
   // Only this rank writes the rest.
   alignas(128) u64 clock;  // epoch << kTicketBits | the tickets drawn in this call.
@@ -97,17 +108,22 @@ struct InboxControl {
   Turn hooks[kHookCells];
 };
 
-// What peers write and this rank polls. Arrays of two are indexed by the epoch's parity: a peer can
-// be one call ahead, but not two, since that takes our next header. Arrays of four have a second
-// pair, for handshakes that leave masked ranks out.
+// Handshakes take turns between two banks, by the epoch's parity: a peer can be one call ahead, but
+// not two, since that takes our next header. Those that may leave masked ranks out have a pair of
+// their own, and so has every other generation.
+constexpr int kBanks = 8;
+constexpr int kGenerationBit = 32;  // In a handshake's epoch.
+
+// What peers write and this rank polls.
 struct Control {
   alignas(128) u64 failure;
-  alignas(128) u64 opened[4][kMaxPeers];  // The epoch of the peer's header.
+  u64 newest_failure;  // Of any generation, for when this rank gets to that one.
+  alignas(128) u64 opened[kBanks][kMaxPeers];  // The epoch of the peer's header.
   u64 closed[kMaxPeers];  // The last epoch in which it has finished with our memory.
-  Header headers[4][kMaxPeers];
+  Header headers[kBanks][kMaxPeers];
   i32 rank_counts[2][kMaxPeers][kMaxPeers];
   i32 expert_counts[2][kMaxExperts];
-  char reasons[4][kMaxPeers][kReasonBytes];
+  char reasons[kBanks][kMaxPeers][kReasonBytes];
   u32 token_progress[kMaxPeers][kMaxRingSlots];   // Row bytes that the peer wrote or read there.
   u32 stream_progress[kMaxPeers][kMaxRingSlots];  // Times that it filled or emptied that slot.
   InboxControl inbox;
@@ -137,21 +153,49 @@ struct Mappings {
   IpcHandle directory[kMaxSegments];
 };
 
+// Totals of this rank's calls, graph replays included. They outlast a recovery.
+struct alignas(128) Ledger {
+  u64 calls[kNumOperations];
+  u64 bytes_sent[kMaxPeers];
+  u64 waited_ns[kMaxPeers];
+};
+
 // One allocation a rank, mapped by all peers. The staging follows it, in equal parts per peer.
 struct alignas(1024) Region {
   Control control;
   Mappings mappings;
+  Ledger ledger;
 };
+
+// What a kernel can wait for, in the order in which each mode does.
+enum Phase : u32 { kCredits, kArrivals, kHeaders, kRings, kClosing, kNumPhases };
+
+// A wait of more than a millisecond. It stays if the call fails.
+struct Wait {
+  u64 tag, epoch, waited_ns;
+  u32 awaited;  // 0 if there is none.
+};
+
+// Left by a kernel that has sent its part of a call. One store writes it.
+struct alignas(16) Mark {
+  u64 tag;
+  u64 progress;  // epoch << 2 | kLowLatencyMark | kFinishedMark
+};
+constexpr u64 kFinishedMark = 1, kLowLatencyMark = 2;
 
 // Pinned host memory: how kernels and their host talk without a CUDA call.
 struct Report {
-  alignas(64) u32 abort;   // The only word that the host writes.
+  alignas(64) u32 abort;   // The host writes 1 + the generation whose waits are to end.
   alignas(64) u64 answer;  // Echoes `Call::question` once everything below is in place.
   u64 failure;             // Lasts until recovery.
   u64 rejection;           // Of the answered call alone.
   u64 heartbeat;           // Changes for as long as a kernel waits.
   u64 timeout_ns;          // Of the call that failed.
   u32 operation;           // Likewise.
+  u64 failed_tag;
+  Wait waits[kNumPhases];
+  u64 silenced[kMaxPeers];  // The tag of the call whose timeout masked that rank. The host clears
+                            // it.
   u32 peer_segments[kMaxPeers];
   u32 peer_mapped[kMaxPeers];
   i32 arriving_rows[kMaxPeers];  // At each rank.
@@ -159,6 +203,7 @@ struct Report {
   u32 members;                // The ranks whose headers follow.
   Header headers[kMaxPeers];  // Of a rejected call, or of an announcement with a stamp.
   char reasons[kMaxPeers][kReasonBytes];
+  Mark marks[kMarks + 1];  // By the call's number. The last is for graph replays.
 };
 
 // The first argument of every kernel.
@@ -174,8 +219,11 @@ struct Call {
   u32 signature[kSignatureWords];
   u64 timeout_ns;
   u64 question;  // Not zero if the host waits for this kernel's answer.
+  u64 tag;       // The host's number for the call << kSiteBits | its site. A replay has no number.
   i32 syncs;
   i32 is_low_latency;  // Masked ranks take no part.
+  i32 masks;           // A rank that stays silent is masked, and the call goes on.
+  i32 operation;       // In the ledger.
 };
 
 // Tensors are passed as addresses; an absent one is 0.
@@ -189,6 +237,7 @@ struct AnnounceArgs {
   u64 stamp;  // If not 0, the hosts get each other's `reason`.
   Objection objection;
   i32 error_class;
+  i32 ends_call;
   char reason[kReasonBytes];
 };
 
@@ -232,10 +281,12 @@ struct PlanLayout {
   u64 stamp, ranges, routes, num_routes, source_tokens, sent_ids, own_rows;
 };
 
-// A dispatch's inbox slot holds counts [R][L], routes [R][M * K] and rows [R][M], each row followed
-// by its scales. A combine's holds terms [M * K] and rows [M * K].
+// A dispatch's inbox slot holds, for each source, counts [L], routes [M * K] and rows [M], each row
+// followed by its scales. A combine's holds our terms [M * K] in place of counts, and rows [M * K].
+// The pitches are the bytes between two sources' parts, and 0 where they share one.
 struct ExchangeShape {
   u64 slot_bytes, routes_offset, rows_offset;
+  u64 counts_pitch, routes_pitch, rows_pitch;
   PlanLayout plan;
   u32 row_bytes, row_stride, scale_words;
   u32 max_tokens, hidden, topk, experts_per_rank;
@@ -279,10 +330,12 @@ struct ExchangeArgs {
 };
 
 struct MaskArgs {
-  u64 status;       // If not 0, the kernel only fills this.
-  u64 first_epoch;  // From which the calls start afresh, if they do. It falls into slot 0.
-  i32 restarts;
-  u32 masked;
+  u64 status;  // If not 0, the kernel only fills this.
+  u32 to_mask, to_unmask;
+  i32 restarts;  // Then the rest say from where.
+  u32 generation;
+  u64 epoch;
+  u64 inbox_epoch;  // It falls into slot 0.
 };
 
 }  // namespace deep_ep_fast

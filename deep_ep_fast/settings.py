@@ -9,10 +9,20 @@ from deep_ep_reference import ArgumentError
 
 DEFAULT_TIMEOUT = 240.0
 _LONGEST_TIMEOUT = 365 * 24 * 3600.0
+BACKENDS = ("auto", "fast", "reference", "check")
+TIMEOUT_ACTIONS = ("raise", "fallback", "mask", "abort")
 
 
 def backend(given: str | None) -> str:
-    return _choice("backend", given, ("auto", "fast", "reference"))
+    return _choice("backend", given, BACKENDS)
+
+
+def on_timeout(given: str | None, enable_shrink: bool) -> str:
+    """`enable_shrink` counts as a keyword, and so wins over the variable."""
+    action = _choice("on_timeout", given, TIMEOUT_ACTIONS)
+    if enable_shrink and given is not None and action != "mask":
+        raise ArgumentError(f"enable_shrink means on_timeout='mask', but on_timeout is {given!r}.")
+    return "mask" if enable_shrink else action
 
 
 def timeout(given: float | None) -> float:
@@ -47,6 +57,11 @@ def cache_dir() -> Path:
     if folder is None:
         folder = os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "deep-ep-fast")
     return Path(os.path.expanduser(str(folder)))
+
+
+def dump_dir() -> Path | None:
+    _, folder = _lookup("dump_dir", None)
+    return None if folder is None else Path(os.path.expanduser(str(folder)))
 
 
 def check_variables() -> None:

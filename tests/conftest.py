@@ -3,6 +3,7 @@ import torch
 
 from deep_ep_conformance import RankPool
 from deep_ep_fast.cli import mps
+from support import variables
 
 
 def pytest_collection_modifyitems(items):
@@ -10,6 +11,12 @@ def pytest_collection_modifyitems(items):
         for item in items:
             if item.get_closest_marker("gpu"):
                 item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def dumps_stay_out_of_the_users_folder(tmp_path_factory):
+    with variables(dump_dir=tmp_path_factory.mktemp("dumps")):
+        yield
 
 
 @pytest.fixture(scope="session")

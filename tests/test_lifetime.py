@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 import deep_ep_fast as ep
-from deep_ep_fast.runtime import session
+from deep_ep_fast.runtime import registry
 from deep_ep_fast.runtime.mpi import unregistered_gloo_group
 from support import Batch, assert_same, new_buffer, on_ranks, raises_promptly
 
@@ -53,7 +53,7 @@ def test_destroy_from_another_thread_lets_a_waiting_call_finish(rank):
         time.sleep(0.6)
     rows = buffer.dispatch(**routing)[0]
     assert_same(rows[4 * rank.index :][:4], batch.x)
-    assert session._sessions[rank.group].is_released == (rank.index == 0)
+    assert registry.sessions[rank.group].is_released == (rank.index == 0)
 
 
 @on_ranks(2)
@@ -62,7 +62,7 @@ def test_resources_end_with_their_group(rank):
     group = unregistered_gloo_group(store, rank.index, rank.count, timedelta(seconds=30))
     buffer = ep.Buffer(group)
     Batch(rank).round_trip(buffer)
-    resources = session._sessions[group]
+    resources = registry.sessions[group]
     del buffer
     assert not resources.is_released
     del group

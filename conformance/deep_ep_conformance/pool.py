@@ -1,5 +1,6 @@
 """Rank processes that live across test cases, and are replaced if one hangs or dies."""
 
+import atexit
 import io
 import multiprocessing
 import os
@@ -180,6 +181,7 @@ def _serve(
         if job.group_key is None:
             _dissolve(shared.pop(key))
             group = None
+    atexit._run_exitfuncs()
     os._exit(0)  # Tearing down groups whose peers have left can take until their timeout.
 
 

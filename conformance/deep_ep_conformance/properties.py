@@ -12,13 +12,15 @@ from unittest import mock
 import hypothesis
 from hypothesis import HealthCheck, Phase
 
-from deep_ep_reference import ReferenceBackend, Topology
+from deep_ep_reference import ReferenceBackend, RollCall, Topology
 
 from . import playing
 from .cases import Case
 from .pool import Rank, RankPool
 from .results import Results, first_difference
 from .strategies import Mode, cases
+
+_JUDGE_TIMEOUT = 60
 
 
 class Mismatch(AssertionError):
@@ -99,7 +101,10 @@ def _play(rank: Rank, target: Target, case: Case) -> list[Results]:
 def _compare(rank: Rank, target: Target, case: Case) -> str | None:
     got = _play(rank, target, case)
     if "reference" not in rank.state:
-        rank.state["reference"] = ReferenceBackend(rank.group, Topology(rank.index, case.nodes))
+        roll = RollCall(rank.group, "the judge", _JUDGE_TIMEOUT)
+        rank.state["reference"] = ReferenceBackend(
+            rank.group, Topology(rank.index, case.nodes), roll
+        )
     return first_difference(
         got, playing.solve_by_reference(rank.state["reference"], case, rank.index)
     )

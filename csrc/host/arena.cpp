@@ -64,10 +64,10 @@ std::optional<Location> Arena::locate(cu::Address address, u64 bytes, u32 num_se
   return std::nullopt;
 }
 
-std::shared_ptr<Allocation> Arena::allocate_device_memory(u64 bytes) const {
+std::shared_ptr<Allocation> Allocation::attempt(cu::Handle context, u64 bytes) {
   cu::Address address;
   if (cu::driver().allocate.unchecked(&address, bytes) != cu::kSuccess) return nullptr;
-  return std::make_shared<Allocation>(context_, address);
+  return std::make_shared<Allocation>(context, address);
 }
 
 Segment* Arena::find_or_add_segment(u64 bytes) {
@@ -80,7 +80,7 @@ Segment* Arena::find_or_add_segment(u64 bytes) {
   const u64 wanted = std::max({bytes, smallest, whole_pages(bytes_ / 8)});
   Segment segment{};
   segment.bytes = std::min(wanted, max_bytes_ - bytes_);
-  segment.memory = allocate_device_memory(segment.bytes);
+  segment.memory = Allocation::attempt(context_, segment.bytes);
   if (!segment.memory) return nullptr;
   if (cu::driver().export_memory.unchecked(&segment.handle, segment.memory->address) !=
       cu::kSuccess) {
@@ -110,7 +110,7 @@ void* Arena::allocate(size_t bytes) {
     offset = segment->claimed_bytes;
     segment->claimed_bytes += whole_pages(bytes);
   } else if (serving_on_miss == OnMiss::kClaimOrSpill) {
-    owner = arena.allocate_device_memory(bytes);
+    owner = Allocation::attempt(arena.context_, bytes);
     if (!owner) return nullptr;
   } else {
     throw std::runtime_error("deep_ep_fast: the arena is full");

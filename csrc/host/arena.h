@@ -16,6 +16,9 @@ struct Allocation {
   Allocation(const Allocation&) = delete;
   ~Allocation();
 
+  // Null if there is no memory.
+  static std::shared_ptr<Allocation> attempt(cu::Handle context, u64 bytes);
+
   const cu::Handle context;
   const cu::Address address;
 };
@@ -53,7 +56,6 @@ class Arena {
   static void deallocate(void* address);
 
  private:
-  std::shared_ptr<Allocation> allocate_device_memory(u64 bytes) const;
   Segment* find_or_add_segment(u64 bytes);
 
   const cu::Handle context_;

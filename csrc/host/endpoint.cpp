@@ -104,7 +104,9 @@ void Endpoint::connect(int peer, const IpcHandle& region) {
 
 void Endpoint::reset(u64 epoch, u64 inbox_epoch) {
   const cu::ContextScope scope(context_);
-  std::memset(report_, 0, sizeof(Report));
+  generation_ = 0;
+  std::memset(report_, 0, offsetof(Report, marks));
+  for (Mark& mark : report_->marks) mark.progress &= kFinishedMark | kLowLatencyMark;
   Control& control = node_.region->control;
   driver().set_bytes(reinterpret_cast<cu::Address>(&control), 0, sizeof(Control), stream_);
   upload(control.epoch, epoch);
@@ -123,9 +125,9 @@ void Endpoint::reset(u64 epoch, u64 inbox_epoch) {
 std::optional<std::pair<cu::Address, IpcHandle>> Endpoint::add_inbox(u64 bytes) {
   const cu::ContextScope scope(context_);
   const cu::RelaxedCaptureScope relaxed;
-  cu::Address address;
-  if (driver().allocate.unchecked(&address, bytes) != cu::kSuccess) return std::nullopt;
-  inboxes_.push_back(std::make_shared<Allocation>(context_, address));
+  const std::shared_ptr<Allocation> inbox = Allocation::attempt(context_, bytes);
+  if (!inbox) return std::nullopt;
+  const cu::Address address = inboxes_.emplace_back(inbox)->address;
   IpcHandle handle;
   driver().export_memory(&handle, address);
   return std::pair{address, handle};
@@ -142,7 +144,7 @@ void Endpoint::launch(const Kernel& kernel, Grid grid, void* args, u64 work_stre
   const cu::ContextScope scope(context_);
   order_.follow(stream_, reinterpret_cast<cu::Handle>(work_stream));
   const u64 capture = KernelOrder::capture_of(stream_);
-  if (capture == 0 && !report_->abort) {
+  if (capture == 0 && report_->abort != 1 + generation_) {
     // Mapping may wait for our earlier kernels. That is safe here: whatever they await, peers have
     // launched before they can get to this point themselves.
     publish_own_segments();
@@ -152,21 +154,25 @@ void Endpoint::launch(const Kernel& kernel, Grid grid, void* args, u64 work_stre
   order_.launch(kernel, grid, parameters, stream_, capture, Replays::kOrdered);
 }
 
-void Endpoint::launch_exchange(const Kernel& kernel, Grid grid, ExchangeArgs args, u64 stream) {
+bool Endpoint::launch_exchange(const Kernel& kernel, Grid grid, ExchangeArgs args, u64 stream) {
   check_not_released();
   const cu::ContextScope scope(context_);
   const auto on = reinterpret_cast<cu::Handle>(stream);
   const u64 capture = KernelOrder::capture_of(on);
   args.is_captured = capture != 0;
-  args.work = deal_work(args, node_.num_ranks, grid.blocks, grid.threads);
+  if (args.is_captured) args.call.tag %= 1 << kSiteBits;
+  args.work = deal_work(args, node_.num_ranks, grid.blocks);
   void* parameters[] = {&node_, &args};
   order_.launch(kernel, grid, parameters, on, capture, Replays::kLeftToCaller);
+  return args.is_captured;
 }
 
 void Endpoint::launch_mask(const Kernel& kernel, MaskArgs args, u64 stream) {
   check_not_released();
   const cu::ContextScope scope(context_);
   const auto on = reinterpret_cast<cu::Handle>(stream);
+  if (args.restarts) generation_ = generation_of(healthy_word(generation_ + 1));
+  args.generation = generation_;
   void* parameters[] = {&node_, &args};
   order_.launch(kernel, {1, 32, 0}, parameters, on, KernelOrder::capture_of(on),
                 Replays::kLeftToCaller);
@@ -249,15 +255,37 @@ bool Endpoint::await_idle(double seconds) const {
   return poll(seconds, [&] { return order_.has_ended(); });
 }
 
-bool Endpoint::has_failed() const { return read_fresh(report_->failure) != 0; }
+bool Endpoint::has_failed() const {
+  const u64 failure = read_fresh(report_->failure);
+  return failure != 0 && generation_of(failure) == generation_;
+}
 
-void Endpoint::set_abort() { __atomic_store_n(&report_->abort, 1, __ATOMIC_RELEASE); }
+void Endpoint::set_abort() { __atomic_store_n(&report_->abort, 1 + generation_, __ATOMIC_RELEASE); }
+
+u64 Endpoint::take_silenced(int peer) {
+  u64& cell = report_->silenced[peer];
+  return read_fresh(cell) != 0 ? __atomic_exchange_n(&cell, 0, __ATOMIC_ACQ_REL) : 0;
+}
+
+Ledger Endpoint::ledger() const {
+  const std::lock_guard lock(region_guard_->mutex);
+  if (region_guard_->is_freed) throw CudaError("the fast path was released");
+  const cu::ContextScope scope(context_);
+  const cu::RelaxedCaptureScope relaxed;
+  Ledger ledger;
+  driver().download(&ledger, reinterpret_cast<cu::Address>(&node_.region->ledger), sizeof(ledger),
+                    copy_stream_);
+  driver().sync_stream(copy_stream_);
+  return ledger;
+}
 
 void Endpoint::release() {
   if (arena_ == nullptr) return;
   // The copy keeps the arena until our last kernel has ended, which its deadline ensures.
   cu::release_in_background(context_, [self = *this] {
     while (!self.order_.has_ended()) std::this_thread::sleep_for(milliseconds(1));
+    const std::lock_guard lock(self.region_guard_->mutex);
+    self.region_guard_->is_freed = true;
     // First, since freeing also waits for the replays that we know nothing of.
     if (self.node_.region) driver().free(reinterpret_cast<cu::Address>(self.node_.region));
     for (const cu::Address address : self.mappings_) driver().unmap_memory(address);

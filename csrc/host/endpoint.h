@@ -3,6 +3,7 @@
 #pragma once
 
 #include <array>
+#include <mutex>
 #include <string>
 
 #include "arena.h"
@@ -24,9 +25,9 @@ class Endpoint {
   // Launches on our stream, after what `work_stream` holds so far.
   void launch(const Kernel& kernel, Grid grid, void* args, u64 work_stream);
 
-  // Launches on `stream` itself.
-  void launch_exchange(const Kernel& kernel, Grid grid, ExchangeArgs args, u64 stream);
-  void launch_mask(const Kernel& kernel, MaskArgs args, u64 stream);
+  // These launch on `stream` itself. The first tells whether the kernel was only captured.
+  bool launch_exchange(const Kernel& kernel, Grid grid, ExchangeArgs args, u64 stream);
+  void launch_mask(const Kernel& kernel, MaskArgs args, u64 stream);  // Sets `generation`.
 
   // Nothing if there is no memory. An inbox stays until `release`, unless it is dropped at once.
   std::optional<std::pair<cu::Address, IpcHandle>> add_inbox(u64 bytes);
@@ -44,9 +45,11 @@ class Endpoint {
   bool await_answer(u64 question, double seconds) const;
   bool await_idle(double seconds) const;
 
-  bool has_failed() const;
+  bool has_failed() const;  // Since the last restart.
   void set_abort();
   const Report& report() const { return *report_; }
+  u64 take_silenced(int peer);
+  Ledger ledger() const;  // As of now: it does not wait for any kernel. Safe on any thread.
   void release();
 
  private:
@@ -75,6 +78,13 @@ class Endpoint {
   std::array<bool, kMaxPeers> is_unmappable_{};
   std::vector<cu::Address> mappings_;
   u32 num_published_ = 0;
+  u32 generation_ = 0;
+
+  struct RegionGuard {
+    std::mutex mutex;
+    bool is_freed = false;
+  };
+  const std::shared_ptr<RegionGuard> region_guard_ = std::make_shared<RegionGuard>();
 };
 
 // Whether `device` has access to the GPU with this UUID, and atomics. Nothing if it is not visible.

@@ -55,8 +55,9 @@ auto bind_args(py::module_& module, const char* name, py::class_<Endpoint>& endp
 void bind_kernel_arguments(py::module_& module, py::class_<Endpoint>& endpoint) {
   py::class_<Call>(module, "Call")
       .def(py::init([](const std::array<u32, kSignatureWords>& signature, u64 timeout_ns,
-                       u64 question, bool syncs, bool is_low_latency) {
-        Call call{{}, timeout_ns, question, syncs, is_low_latency};
+                       u64 question, u64 tag, bool syncs, bool is_low_latency, bool masks,
+                       int operation) {
+        Call call{{}, timeout_ns, question, tag, syncs, is_low_latency, masks, operation};
         std::copy(signature.begin(), signature.end(), call.signature);
         return call;
       }));
@@ -103,6 +104,7 @@ void bind_kernel_arguments(py::module_& module, py::class_<Endpoint>& endpoint) 
   bind_args<AnnounceArgs>(module, "AnnounceArgs", endpoint)
       .FIELD(AnnounceArgs, call)
       .FIELD(AnnounceArgs, stamp)
+      .FIELD(AnnounceArgs, ends_call)
       .def("tell", [](AnnounceArgs& args,
                       const std::string& note) { note.copy(args.reason, kReasonBytes - 1); })
       .def("leave", [](AnnounceArgs& args) { args.objection = kLeaving; })
@@ -136,6 +138,9 @@ void bind_exchange(py::module_& module) {
       .FIELD(ExchangeShape, slot_bytes)
       .FIELD(ExchangeShape, routes_offset)
       .FIELD(ExchangeShape, rows_offset)
+      .FIELD(ExchangeShape, counts_pitch)
+      .FIELD(ExchangeShape, routes_pitch)
+      .FIELD(ExchangeShape, rows_pitch)
       .FIELD(ExchangeShape, row_bytes)
       .FIELD(ExchangeShape, row_stride)
       .FIELD(ExchangeShape, scale_words)
@@ -146,15 +151,18 @@ void bind_exchange(py::module_& module) {
       .FIELD(ExchangeShape, tile_words);
   py::class_<Exchange>(module, "Exchange")
       .def(py::init([](Endpoint& endpoint, const Kernel& kernel, const Call& call,
-                       const ExchangeShape& shape, unsigned blocks, unsigned threads,
-                       unsigned shared_bytes, bool starts_early) {
-             return Exchange{
-                 endpoint, kernel, {blocks, threads, shared_bytes, starts_early}, call, shape};
+                       const ExchangeShape& shape, unsigned blocks, unsigned shared_bytes,
+                       bool starts_early) {
+             return Exchange{endpoint,
+                             kernel,
+                             {blocks, kExchangeThreads, shared_bytes, starts_early},
+                             call,
+                             shape};
            }),
            py::keep_alive<1, 2>())
       .def(
           "launch",
-          [](const Exchange& self, u64 stream, bool sends, bool receives, i32 hook_cell,
+          [](const Exchange& self, u64 stream, bool sends, bool receives, i32 hook_cell, u64 tag,
              const std::array<u64, 9>& tensors, const std::optional<std::array<i64, 6>>& given) {
             const auto tallies = given.value_or(std::array<i64, 6>{});
             const auto [x, topk_idx, topk_weights, plan, result, scales, counts, num_tokens,
@@ -162,26 +170,28 @@ void bind_exchange(py::module_& module) {
             const auto tally = [&](int first) {
               return Tally{u64(tallies[first]), tallies[first + 1], i32(tallies[first + 2])};
             };
-            self.endpoint.launch_exchange(self.kernel, self.grid,
-                                          {self.call,
-                                           x,
-                                           topk_idx,
-                                           topk_weights,
-                                           plan,
-                                           result,
-                                           scales,
-                                           counts,
-                                           tally(0),
-                                           tally(3),
-                                           u32(num_tokens),
-                                           u32(index_bytes),
-                                           sends,
-                                           receives,
-                                           hook_cell,
-                                           false,
-                                           {},
-                                           self.shape},
-                                          stream);
+            Call call = self.call;
+            call.tag = tag;
+            return self.endpoint.launch_exchange(self.kernel, self.grid,
+                                                 {call,
+                                                  x,
+                                                  topk_idx,
+                                                  topk_weights,
+                                                  plan,
+                                                  result,
+                                                  scales,
+                                                  counts,
+                                                  tally(0),
+                                                  tally(3),
+                                                  u32(num_tokens),
+                                                  u32(index_bytes),
+                                                  sends,
+                                                  receives,
+                                                  hook_cell,
+                                                  false,
+                                                  {},
+                                                  self.shape},
+                                                 stream);
           },
           WithoutGil());
 }
@@ -205,6 +215,21 @@ void bind_report(py::module_& module) {
       .READ_ONLY(Header, objection)
       .READ_ONLY(Header, syncs)
       .READ_ONLY(Header, fixed_rows);
+  py::enum_<Phase>(module, "Phase")
+      .value("CREDITS", kCredits)
+      .value("ARRIVALS", kArrivals)
+      .value("HEADERS", kHeaders)
+      .value("RINGS", kRings)
+      .value("CLOSING", kClosing);
+  py::class_<Wait>(module, "Wait")
+      .READ_ONLY(Wait, tag)
+      .READ_ONLY(Wait, epoch)
+      .READ_ONLY(Wait, waited_ns)
+      .READ_ONLY(Wait, awaited);
+  py::class_<Ledger>(module, "Ledger")
+      .ARRAY(Ledger, calls)
+      .ARRAY(Ledger, bytes_sent)
+      .ARRAY(Ledger, waited_ns);
   py::class_<Report>(module, "Report")
       .def_property_readonly(
           "failure",
@@ -213,7 +238,19 @@ void bind_report(py::module_& module) {
       .READ_ONLY(Report, heartbeat)
       .READ_ONLY(Report, timeout_ns)
       .READ_ONLY(Report, operation)
+      .READ_ONLY(Report, failed_tag)
       .READ_ONLY(Report, members)
+      .def("wait", [](const Report& self, Phase phase) { return self.waits[phase]; })
+      .def("marks",
+           [](const Report& self) {
+             std::vector<std::tuple<u64, u64, bool, bool>> marks;
+             for (const auto [tag, progress] : self.marks) {
+               if (tag == 0) continue;
+               marks.emplace_back(tag, progress >> 2, progress & kLowLatencyMark,
+                                  progress & kFinishedMark);
+             }
+             return marks;
+           })
       .def("arriving_rows", [](const Report& self, int rank) { return self.arriving_rows[rank]; })
       .def("expert_counts",
            [](const Report& self, int count) {
@@ -264,9 +301,12 @@ void bind_endpoint(py::class_<Endpoint>& endpoint) {
           WithoutGil())
       .def(
           "launch_mask",
-          [](Endpoint& self, const Kernel& kernel, u64 status, u64 first_epoch, bool restarts,
-             u32 masked, u64 stream) {
-            self.launch_mask(kernel, {status, first_epoch, restarts, masked}, stream);
+          [](Endpoint& self, const Kernel& kernel, u64 status, u32 to_mask, u32 to_unmask,
+             const std::optional<std::pair<u64, u64>>& restart, u64 stream) {
+            const auto [epoch, inbox_epoch] = restart.value_or(std::pair<u64, u64>{});
+            self.launch_mask(
+                kernel, {status, to_mask, to_unmask, restart.has_value(), 0, epoch, inbox_epoch},
+                stream);
           },
           WithoutGil())
       .def("include_replays_on", &Endpoint::include_replays_on, WithoutGil())
@@ -276,6 +316,8 @@ void bind_endpoint(py::class_<Endpoint>& endpoint) {
       .def("await_idle", &Endpoint::await_idle, WithoutGil())
       .def("set_abort", &Endpoint::set_abort)
       .def_property_readonly("report", &Endpoint::report, py::return_value_policy::reference)
+      .def("take_silenced", &Endpoint::take_silenced)
+      .def("ledger", &Endpoint::ledger, WithoutGil())
       .def("has_failed", &Endpoint::has_failed)
       .def("release", &Endpoint::release);
 }
@@ -290,7 +332,8 @@ PYBIND11_MODULE(_native, module) {
   module.attr("MAX_RING_SLOTS") = kMaxRingSlots;
   module.attr("MAX_WORKER_WARPS") = kMaxWorkerWarps;
   module.attr("COUNTING_THREADS") = kCountingThreads;
-  module.attr("EXCHANGE_THREADS") = kExchangeThreads;
+  module.attr("SITE_BITS") = kSiteBits;
+  module.attr("GENERATION_BIT") = kGenerationBit;
   module.attr("INBOX_SLOTS") = kInboxSlots;
   module.attr("HOOK_CELLS") = kHookCells;
   module.def("driver_version", &driver_version);

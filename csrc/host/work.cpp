@@ -44,7 +44,7 @@ void deal_combine(const ExchangeArgs& args, u32 num_ranks, u32 num_warps, Exchan
 
 }  // namespace
 
-ExchangeWork deal_work(const ExchangeArgs& args, u32 num_ranks, u32 num_blocks, u32 block_threads) {
+ExchangeWork deal_work(const ExchangeArgs& args, u32 num_ranks, u32 num_blocks) {
   const ExchangeShape& shape = args.shape;
   ExchangeWork work{};
   work.topk = divisor(shape.topk);
@@ -55,7 +55,7 @@ ExchangeWork deal_work(const ExchangeArgs& args, u32 num_ranks, u32 num_blocks, 
   work.parts = divisor(divide_up(loads, kLoadsInFlight));
   work.part_bytes = divide_up(loads, work.parts.value) * kLoadBytes;
 
-  const u32 block_warps = block_threads / 32;
+  constexpr u32 block_warps = kExchangeThreads / 32;
   if (args.counts != 0) {
     deal_dispatch(args, std::max(num_blocks - 1, 1u) * block_warps, work);  // One block routes.
   } else {

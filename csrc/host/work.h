@@ -6,6 +6,6 @@
 namespace deep_ep_fast {
 
 // Reads all of `args` but `work`.
-ExchangeWork deal_work(const ExchangeArgs& args, u32 num_ranks, u32 num_blocks, u32 block_threads);
+ExchangeWork deal_work(const ExchangeArgs& args, u32 num_ranks, u32 num_blocks);
 
 }  // namespace deep_ep_fast

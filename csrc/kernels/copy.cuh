@@ -12,7 +12,7 @@ __device__ inline u32 common_alignment(u64 bits) {
   return all & -all;
 }
 
-template <class Unit, int kInFlight, Reuse kReuse>
+template <class Unit, int kInFlight>
 __device__ inline void copy_units(u64 source, u64 target, u32 bytes) {
   const u32 targets = ballot(target != 0), count = bytes / sizeof(Unit);
 #pragma unroll 1
@@ -22,8 +22,7 @@ __device__ inline void copy_units(u64 source, u64 target, u32 bytes) {
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
       const Unit* from = at<Unit>(source) + first + 32 * i;
-      // What is used again may be a peer's, and goes past the L1 cache.
-      if (first + 32 * i < count) values[i] = kReuse == Reuse::kNever ? __ldcs(from) : __ldcg(from);
+      if (first + 32 * i < count) values[i] = __ldcg(from);  // It may be a peer's: skip the L1.
     }
 #pragma unroll 1
     for (u32 left = targets; left != 0; left &= left - 1) {
@@ -37,12 +36,12 @@ __device__ inline void copy_units(u64 source, u64 target, u32 bytes) {
 }
 
 // With ordinary loads and stores, at any alignment.
-template <int kInFlight, Reuse kReuse = Reuse::kLikely>
+template <int kInFlight>
 __device__ inline void copy_plain(u64 source, u64 target, u32 bytes) {
   const u32 alignment = common_alignment(source | target | bytes);
-  if (alignment == 16) return copy_units<uint4, kInFlight, kReuse>(source, target, bytes);
-  if (alignment >= 4) return copy_units<u32, kInFlight, kReuse>(source, target, bytes);
-  copy_units<unsigned char, kInFlight, kReuse>(source, target, bytes);
+  if (alignment == 16) return copy_units<uint4, kInFlight>(source, target, bytes);
+  if (alignment >= 4) return copy_units<u32, kInFlight>(source, target, bytes);
+  copy_units<unsigned char, kInFlight>(source, target, bytes);
 }
 
 // Sets `bytes` at `address` to a repeated word. Thread `first` of `stride` takes its share.

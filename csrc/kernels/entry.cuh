@@ -6,6 +6,6 @@
 
 using namespace deep_ep_fast;
 
-#define KERNEL(name, max_threads, blocks_per_sm, Args)                     \
-  extern "C" __global__ void __launch_bounds__(max_threads, blocks_per_sm) \
+#define KERNEL(name, max_threads, Args)                        \
+  extern "C" __global__ void __launch_bounds__(max_threads, 1) \
       deep_ep_##name(const __grid_constant__ Node node, const __grid_constant__ Args args)

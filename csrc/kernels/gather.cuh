@@ -27,7 +27,7 @@ struct Gather {
         const u32* filled = &handshake.control.stream_progress[lane_id()][slot];
         const u32 fills = is_staged ? link.lap(queue.index) + 1 : 0;
         const auto awaited = [&] { return ballot(is_staged && !has_reached(filled, fills)); };
-        if (!wait_for(node, args.call, awaited)) return;
+        if (!handshake.wait(kRings, awaited)) return;
         fence_bulk_global();
       }
 

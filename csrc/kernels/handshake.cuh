@@ -2,6 +2,7 @@
 // headers and draws the same verdict, which is how one rank's mistake becomes everyone's error.
 #pragma once
 
+#include "patience.cuh"
 #include "report.cuh"
 
 namespace deep_ep_fast {
@@ -25,22 +26,33 @@ struct Handshake {
   const Node& node;
   const Call& call;
   Control& control;
-  const bool is_member;   // Whether the lane's rank takes part.
-  const bool is_partial;  // Then it is counted apart, or the ranks left out would fall behind.
+  bool is_member;         // Whether the lane's rank takes part.
+  const bool is_partial;  // Then it is counted by pairs, or the ranks left out would fall behind.
   const u64 epoch;
 
   __device__ Handshake(const Node& node, const Call& call)
       : Handshake(node, call, is_peer_lane(node), false) {}
 
-  // For a call that may be of low-latency mode.
-  static __device__ Handshake heeding_masks(const Node& node, const Call& call) {
+  // For a call that may be of low-latency mode. Ranks that mask on their own may differ in whom
+  // they leave out, so their handshakes are all partial.
+  static __device__ Handshake heeding_masks(const Node& node, const Call& call, bool is_partial) {
     const bool is_left_out = call.is_low_latency && is_peer_lane(node) &&
                              !(with_own_rank(node, live_ranks(node)) & lane_bit());
-    return Handshake(node, call, is_peer_lane(node) && !is_left_out, any_lane(is_left_out));
+    return Handshake(node, call, is_peer_lane(node) && !is_left_out,
+                     any_lane(is_left_out) || is_partial);
   }
 
-  __device__ int parity() const { return epoch / 2 % 2 + 2 * is_partial; }
-  __device__ const Header& header_of(int rank) const { return control.headers[parity()][rank]; }
+  __device__ int parity() const { return epoch / 2 % 2; }
+  __device__ int bank() const {
+    return parity() + 2 * is_partial + 4 * (epoch >> kGenerationBit & 1);
+  }
+  __device__ const Header& header_of(int rank) const { return control.headers[bank()][rank]; }
+
+  template <class Awaited>
+  __device__ bool wait(Phase phase, Awaited awaited) const {
+    return wait_for(node, call, {phase, shared_epoch(), call.timeout_ns},
+                    [&](u64) { return awaited(); });
+  }
 
   // Releases everything that the block wrote before its last barrier, and earlier kernels too.
   __device__ void publish(Header header) const {
@@ -50,22 +62,51 @@ struct Handshake {
     header.num_segments = node.region->mappings.num_segments;
     header.num_mapped = node.region->mappings.num_mapped[peer];
     Control& theirs = region_of(node, peer)->control;
-    theirs.headers[parity()][node.rank] = header;
-    store_release(&theirs.opened[parity()][node.rank], epoch);
+    theirs.headers[bank()][node.rank] = header;
+    store_release(&theirs.opened[bank()][node.rank], epoch);
   }
 
-  __device__ Verdict await_headers(u64 stamp) const {
-    const u64* flag = &control.opened[parity()][lane_id()];
-    const auto awaited = [&] { return ballot(is_member && load_acquire(flag) != epoch); };
-    if (!wait_for(node, call, awaited)) return Verdict::kFailed;
+  __device__ bool has_opened() const {
+    return load_acquire(&control.opened[bank()][lane_id()]) == epoch;
+  }
+
+  // One warp of the grid has `is_timed`.
+  __device__ Verdict await_headers(u64 stamp, bool is_timed = true) const {
+    Stopwatch stopwatch;
+    const bool has_all = wait(kHeaders, [&] {
+      const bool is_awaited = is_member && !has_opened();
+      if (is_awaited) stopwatch.note_absence();
+      return ballot(is_awaited);
+    });
+    if (is_timed) count_wait(node, stopwatch.waited_ns());
+    if (!has_all) return Verdict::kFailed;
     const bool objects = is_member && objects_to(header_of(lane_id()), call, stamp);
     return any_lane(objects) ? Verdict::kRejected : Verdict::kAgreed;
   }
 
+  // Before `await_headers`, in a kernel of one warp.
+  __device__ void await_or_mask_members() {
+    const Position position = 2 * (control.inbox.clock >> kTicketBits);
+    Patience patience(node, call);
+    bool is_silent = false;
+    wait_for(node, call, {kHeaders, 0, Patience::limit_ns(call)}, [&](u64 waited) {
+      patience.excuse_us(position, waited);
+      const bool is_awaited = is_member && !is_silent && !has_opened();
+      // One past our position, since a peer may be held up in the handshake before this one.
+      if (is_awaited) is_silent = patience.has_run_out(position + 1, waited);
+      return ballot(is_awaited);
+    });
+    if (any_lane(is_silent)) mask_silent_ranks(node, call, ballot(is_silent));
+    is_member &= !is_silent;
+  }
+
   // Ends the call and tells the host what it must know. One warp of the grid calls this, last.
-  __device__ void conclude(Verdict verdict) const {
+  __device__ void conclude(Verdict verdict, bool finishes_call) const {
     Report& report = *node.report;
-    if (verdict != Verdict::kFailed) relay_arena_news();
+    if (verdict != Verdict::kFailed) {
+      relay_arena_news();
+      leave_mark(node, call, shared_epoch(), finishes_call ? kFinishedMark : 0);
+    }
     u64 rejection = 0;
     if (verdict == Verdict::kRejected) {
       report_headers_and_reasons();
@@ -74,7 +115,8 @@ struct Handshake {
       if (any_lane(is_member && !header_of(lane_id()).syncs)) {
         fence_system();  // Another block may be the one to report the failure.
         __syncwarp();
-        if (lane_id() == 0) atomicCAS_system(&control.failure, 0, rejection);
+        const u64 healthy = healthy_word(generation_of(rejection));
+        if (lane_id() == 0) atomicCAS_system(&control.failure, healthy, rejection);
       }
     }
     __syncwarp();
@@ -89,10 +131,10 @@ struct Handshake {
   }
 
   __device__ void report_headers_and_reasons() const {
-    report_headers(node, control.headers[parity()], ballot(is_member));
+    report_headers(node, control.headers[bank()], ballot(is_member));
 #pragma unroll 1
     for (int i = 0; is_member && i < kReasonBytes; ++i) {
-      node.report->reasons[lane_id()][i] = control.reasons[parity()][lane_id()][i];
+      node.report->reasons[lane_id()][i] = control.reasons[bank()][lane_id()][i];
     }
   }
 
@@ -104,6 +146,9 @@ struct Handshake {
         is_member(is_member),
         is_partial(is_partial),
         epoch(is_partial ? control.partial_epochs[lane_id()] + 2 : control.epoch) {}
+
+  // The same in all lanes and on all ranks, or 0.
+  __device__ u64 shared_epoch() const { return is_partial ? 0 : epoch; }
 
   // Arenas grow without a collective step: hosts learn of new segments and mappings this way.
   __device__ void relay_arena_news() const {

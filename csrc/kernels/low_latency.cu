@@ -4,6 +4,6 @@
 #include "low_latency/dispatch.cuh"
 #include "low_latency/mask.cuh"
 
-KERNEL(low_latency_dispatch, kExchangeThreads, 1, ExchangeArgs) { exchange<Dispatch>(node, args); }
-KERNEL(low_latency_combine, kExchangeThreads, 1, ExchangeArgs) { exchange<Combine>(node, args); }
-KERNEL(mask, 32, 1, MaskArgs) { mask(node, args); }
+KERNEL(low_latency_dispatch, kExchangeThreads, ExchangeArgs) { exchange<Dispatch>(node, args); }
+KERNEL(low_latency_combine, kExchangeThreads, ExchangeArgs) { exchange<Combine>(node, args); }
+KERNEL(mask, 32, MaskArgs) { mask(node, args); }

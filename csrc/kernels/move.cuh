@@ -29,8 +29,9 @@ __device__ inline Verdict open_move(const Handshake& handshake, const MoveArgs& 
   const u64 stamp = *at<u64>(args.stamp);
   const Header header = move_header(node, args, stamp);
   if (has_failed(node)) return Verdict::kFailed;
-  if (from_lane(arrival, 0) == 0) handshake.publish(header);
-  return handshake.await_headers(stamp);
+  const bool is_first = from_lane(arrival, 0) == 0;
+  if (is_first) handshake.publish(header);
+  return handshake.await_headers(stamp, is_first);
 }
 
 // After this no peer touches our tensors, rings or counters until our next header.
@@ -45,7 +46,19 @@ __device__ inline bool close_move(const Handshake& handshake) {
     return ballot(is_peer_lane(node) && load_acquire(flag) != handshake.epoch);
   };
   // A peer that gave up may have reused memory that we were reading, so look again afterwards.
-  return wait_for(node, handshake.call, awaited) && !has_failed(node);
+  return handshake.wait(kClosing, awaited) && !has_failed(node);
+}
+
+template <Direction kDirection>
+__device__ inline void count_move(const Handshake& handshake, const MoveArgs& args) {
+  const Node& node = handshake.node;
+  count_call(node, args.call);
+  if (!is_peer_lane(node)) return;
+  u64 token_bytes = 0;
+  for (const u32 bytes : args.field_bytes) token_bytes += bytes;
+  const u32 num_rows = kDirection == Direction::kScatter ? handshake.header_of(lane_id()).num_rows
+                                                         : RowRange(node, args, lane_id()).count;
+  count_bytes_sent(node, num_rows * token_bytes);
 }
 
 // `Operation` has kDirection, `work` for one warp's tokens and `poison` for a failed call's
@@ -102,7 +115,8 @@ __device__ inline void move(const Node& node, const MoveArgs& args) {
     __syncwarp();
     if (is_last_block) {
       const bool closed = agreed && close_move(handshake);
-      handshake.conclude(verdict);
+      if (closed) count_move<Operation::kDirection>(handshake, args);
+      handshake.conclude(verdict, closed || !agreed);
       control.stream_ticket[lane_id()] = 0;
       if (lane_id() == 0) {
         control.token_ticket = control.blocks_started = control.blocks_finished = 0;

@@ -128,7 +128,7 @@ __device__ inline void plan(const Node& node, const PlanArgs& args) {
       outcome = handshake.await_headers(0);
     }
     if (outcome == Verdict::kAgreed) outcome = sum_counts(handshake, args);
-    handshake.conclude(outcome);
+    handshake.conclude(outcome, outcome == Verdict::kRejected);
     if (lane == 0) verdict = outcome;
   }
   __syncthreads();

@@ -69,6 +69,8 @@ __device__ inline void store_relaxed(T* word, T value) {
 }
 
 __device__ inline void fence_system() { asm volatile("fence.acq_rel.sys;" ::: "memory"); }
+// Of two threads that each store, fence so, and load, at least one sees the other's store.
+__device__ inline void fence_sequential() { asm volatile("fence.sc.sys;" ::: "memory"); }
 __device__ inline void fence_block() { asm volatile("fence.acq_rel.cta;" ::: "memory"); }
 
 // Not atomicAdd: the compiler would aggregate that across the warp and wait for its result at once,

@@ -1,4 +1,4 @@
-// What kernels tell their host of a call that went wrong. Called by a whole warp.
+// What kernels tell their host of a call, beside its results. Called by a whole warp.
 #pragma once
 
 #include "wait.cuh"
@@ -8,24 +8,58 @@ namespace deep_ep_fast {
 // The ranks that take part in a low-latency call. This one does even if it has masked itself.
 __device__ inline u32 with_own_rank(const Node& node, u32 live) { return live | 1u << node.rank; }
 
+// `headers` may differ between lanes.
 __device__ inline void report_headers(const Node& node, const Header* headers, u32 members) {
   if (members & lane_bit()) node.report->headers[lane_id()] = headers[lane_id()];
   if (lane_id() == 0) node.report->members = members;
 }
 
+// No fence follows, so it costs the call no trip across the bus.
+__device__ inline void leave_mark(const Node& node, const Call& call, u64 epoch, u64 flags) {
+  if (lane_id() != 0) return;
+  const u64 number = call.tag >> kSiteBits;
+  Mark* mark = &node.report->marks[number == 0 ? kMarks : number % kMarks];
+  *reinterpret_cast<ulonglong2*>(mark) = make_ulonglong2(call.tag, epoch << 2 | flags);
+}
+
+__device__ inline void count_call(const Node& node, const Call& call) {
+  if (lane_id() == 0) atomicAdd(&node.region->ledger.calls[call.operation], 1);
+}
+
+// These two count for the lane's rank.
+__device__ inline void count_bytes_sent(const Node& node, u64 bytes) {
+  if (bytes != 0) atomicAdd(&node.region->ledger.bytes_sent[lane_id()], bytes);
+}
+
+__device__ inline void count_wait(const Node& node, u64 ns) {
+  if (ns != 0 && lane_id() != node.rank) atomicAdd(&node.region->ledger.waited_ns[lane_id()], ns);
+}
+
+// How long a lane has waited. A rank that is there at the first look took no time.
+class Stopwatch {
+ public:
+  __device__ void note_absence() { last_ = now_ns(); }
+  __device__ u64 waited_ns() const { return last_ > start_ ? last_ - start_ : 0; }
+
+ private:
+  const u64 start_ = now_ns();
+  u64 last_ = 0;
+};
+
 // Passes on this rank's failure, if there is one and no other warp has done so.
 __device__ inline void report_failure(const Node& node, const Call& call) {
   Control& control = node.region->control;
   const u64 failure = from_lane(load_relaxed(&control.failure), 0);
-  if (failure == 0) return;
+  if (kind_of(failure) == kHealthy) return;
   if (!any_lane(lane_id() == 0 && atomicExch(&control.failure_reported, 1) == 0)) return;
   fence_system();  // Acquires the headers on which the failure was declared.
-  if (const u32 slot = static_cast<u32>(failure); failure >> 40 == kRejected && slot != 0) {
+  if (const u32 slot = static_cast<u32>(failure); kind_of(failure) == kRejected && slot != 0) {
     report_headers(node, control.inbox.headers[slot - 1], with_own_rank(node, live_ranks(node)));
   }
   __syncwarp();
   if (lane_id() != 0) return;
   node.report->operation = call.signature[0];
+  node.report->failed_tag = call.tag;
   node.report->timeout_ns = call.timeout_ns;
   store_release(&node.report->failure, failure);
 }

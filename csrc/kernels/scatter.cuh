@@ -35,7 +35,7 @@ struct Scatter {
           const u32* emptied = &handshake.control.stream_progress[lane_id()][slot];
           const u32 lap = is_staged ? link.lap(queue.index) : 0;
           const auto awaited = [&] { return ballot(lap != 0 && !has_reached(emptied, lap)); };
-          if (!wait_for(node, args.call, awaited)) return false;
+          if (!handshake.wait(kRings, awaited)) return false;
           fence_bulk_global();
         }
         if (const u32 bytes = args.field_bytes[kScales]) {

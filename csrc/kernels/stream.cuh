@@ -53,7 +53,7 @@ __device__ inline bool stream_rows(const Handshake& handshake, const MoveArgs& a
       if (ready == 0) signaller.flush(pending_note);
       return ready != 0 ? 0 : ballot(has_work);
     };
-    if (!wait_for(node, args.call, awaited)) return false;
+    if (!handshake.wait(kRings, awaited)) return false;
     fence_bulk_global();
 
     const u32 later = ready & ~((2u << peer) - 1);  // Take turns.

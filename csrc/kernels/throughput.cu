@@ -6,11 +6,11 @@
 #include "plan.cuh"
 #include "scatter.cuh"
 
-KERNEL(announce, 32, 1, AnnounceArgs) { announce(node, args); }
-KERNEL(layout_int32, kCountingThreads, 1, LayoutArgs) { layout<i32>(node, args); }
-KERNEL(layout_int64, kCountingThreads, 1, LayoutArgs) { layout<i64>(node, args); }
-KERNEL(plan, kCountingThreads, 1, PlanArgs) { plan(node, args); }
-KERNEL(scatter, kMaxMoveThreads, 1, MoveArgs) { move<Scatter>(node, args); }
-KERNEL(gather_bfloat16, kMaxMoveThreads, 1, MoveArgs) { move<Gather<BFloat16>>(node, args); }
-KERNEL(gather_float16, kMaxMoveThreads, 1, MoveArgs) { move<Gather<Float16>>(node, args); }
-KERNEL(gather_float32, kMaxMoveThreads, 1, MoveArgs) { move<Gather<Float32>>(node, args); }
+KERNEL(announce, 32, AnnounceArgs) { announce(node, args); }
+KERNEL(layout_int32, kCountingThreads, LayoutArgs) { layout<i32>(node, args); }
+KERNEL(layout_int64, kCountingThreads, LayoutArgs) { layout<i64>(node, args); }
+KERNEL(plan, kCountingThreads, PlanArgs) { plan(node, args); }
+KERNEL(scatter, kMaxMoveThreads, MoveArgs) { move<Scatter>(node, args); }
+KERNEL(gather_bfloat16, kMaxMoveThreads, MoveArgs) { move<Gather<BFloat16>>(node, args); }
+KERNEL(gather_float16, kMaxMoveThreads, MoveArgs) { move<Gather<Float16>>(node, args); }
+KERNEL(gather_float32, kMaxMoveThreads, MoveArgs) { move<Gather<Float32>>(node, args); }

@@ -1,6 +1,7 @@
 """DeepEP's `Buffer`, and its throughput mode. docs/api.md and docs/semantics.md are its manual."""
 
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import torch
@@ -10,7 +11,8 @@ from torch import Tensor
 from deep_ep_reference import ArgumentError, CapacityError, EPError, Payload, Routing
 
 from .. import settings
-from ..runtime import mpi, session
+from ..policy import Policy
+from ..runtime import mpi, registry
 from . import arguments
 from .arguments import whole_number, within_limit
 from .config import Config
@@ -18,6 +20,7 @@ from .events import EventHandle, EventOverlap
 from .handle import Handle
 from .low_latency import LowLatencyMode
 from .operation import Operation, Overlap
+from .stats import Stats, stats_of
 
 Rows = Tensor | tuple[Tensor, Tensor]
 PreviousEvent = EventOverlap | EventHandle | None
@@ -51,12 +54,14 @@ class Buffer(LowLatencyMode):
         *,
         backend: str | None = None,
         timeout: float | None = None,
+        on_timeout: str | None = None,
         node_id: int | str | None = None,
     ) -> None:
-        self._setting, self.timeout, refusal = "auto", settings.DEFAULT_TIMEOUT, None
+        policy, refusal = Policy(), None
         try:
-            self.timeout = settings.timeout(timeout)
-            self._setting = settings.backend(backend)
+            policy = Policy(timeout=settings.timeout(timeout))
+            action = settings.on_timeout(on_timeout, bool(enable_shrink))
+            policy = Policy(settings.backend(backend), policy.timeout, action)
             self.num_nvl_bytes = whole_number("num_nvl_bytes", num_nvl_bytes, None)
             self.num_rdma_bytes = whole_number("num_rdma_bytes", num_rdma_bytes, None)
             ranks_per_node = settings.ranks_per_node()
@@ -65,7 +70,7 @@ class Buffer(LowLatencyMode):
             refusal, ranks_per_node = error, None  # The peers are told when the ranks meet.
 
         self.group = comm if group is None else group
-        self._group = _process_group(group, comm, self.timeout)
+        self._group = _process_group(group, comm, policy.timeout)
         self.rank, self.group_size = self._group.rank(), self._group.size()
         within_limit("the number of ranks", self.group_size, arguments.MAX_RANKS)
         self.low_latency_mode, self.explicitly_destroy = low_latency_mode, explicitly_destroy
@@ -74,10 +79,8 @@ class Buffer(LowLatencyMode):
             node_id = self.rank // ranks_per_node
 
         reserve = self.num_rdma_bytes if low_latency_mode and refusal is None else 0
-        self._joined = session.join(
-            self._group, self._setting, self.timeout, node_id, refusal, reserve
-        )
-        self._backend = self._preferred_backend()
+        self._joined = registry.join(self._group, policy, node_id, refusal, reserve)
+        self._follow(policy)
         self._scratch: dict[bool, Tensor] = {}
 
     # ---- Operations
@@ -144,6 +147,7 @@ class Buffer(LowLatencyMode):
             self._declare(operation, payload, config, per_expert.shape[0])
             routing = Routing(marks, per_expert, ids, fixed_rows)
             plan, counts, received = operation.dispatch(routing, payload)
+        self._backend = operation.ran_on
         counts = [count + -count % alignment for count in counts]
         ids, weights = received.topk_idx, received.topk_weights
         return _rows_of(received), ids, weights, counts, Handle(plan), operation.event
@@ -161,6 +165,7 @@ class Buffer(LowLatencyMode):
             payload = checks.dispatched(x, plan.send_index.shape[0])
             self._declare(operation, payload, config)
             received = operation.scatter(operation.adopt(plan, payload.rows.device), payload)
+        self._backend = operation.ran_on
         return _rows_of(received), None, None, None, None, operation.event
 
     def combine(
@@ -190,6 +195,7 @@ class Buffer(LowLatencyMode):
             payload = Payload(rows, topk_weights=weights)
             self._declare(operation, payload, config)
             combined = operation.gather(operation.adopt(plan, rows.device), payload, biases)
+        self._backend = operation.ran_on
         return combined.rows, combined.topk_weights, operation.event
 
     internode_dispatch = dispatch
@@ -199,8 +205,16 @@ class Buffer(LowLatencyMode):
 
     @property
     def backend(self) -> str:
-        """`fast` or `reference`: what ran the last call, or would run the first."""
+        """`fast`, `reference` or `check`: what ran the last call, or would run the first."""
         return self._backend
+
+    @property
+    def timeout(self) -> float:
+        return self._policy.timeout
+
+    def stats(self) -> Stats:
+        """This rank's totals in the group so far. It waits for no call, so any thread may ask."""
+        return stats_of(self._session)
 
     def check(self) -> None:
         """Wait for pending work, and raise any error from it."""
@@ -208,18 +222,19 @@ class Buffer(LowLatencyMode):
 
     def recover(self, backend: str | None = None) -> None:
         """Called by all ranks: make a failed buffer usable again, on `backend` if one is given."""
-        setting = self._setting if backend is None else settings.backend(backend)
-        self._session.recover(self._group, setting, self.timeout)
-        self._setting = setting
-        self._backend = self._preferred_backend()
+        policy = self._policy
+        if backend is not None:
+            policy = replace(policy, backend=settings.backend(backend))
+        self._session.recover(self._group, policy)
+        self._follow(policy)
 
     def memory(self) -> AbstractContextManager[None]:
         """Inside, this thread's new tensors lie where peers can read them, sparing combine a copy.
 
         That holds as far as the arena has room, and not during a graph capture.
         """
-        fast = self._session.fast
-        if fast is None or self._setting == "reference" or torch.cuda.is_current_stream_capturing():
+        fast = self._session.fast_for(self._policy)
+        if fast is None or torch.cuda.is_current_stream_capturing():
             return nullcontext()
         return fast.arena.scope()
 
@@ -282,12 +297,12 @@ class Buffer(LowLatencyMode):
 
     # ---- Internals
 
-    def _preferred_backend(self) -> str:
-        is_fast = self._setting != "reference" and self._session.fast is not None
-        return "fast" if is_fast else "reference"
+    def _follow(self, policy: Policy) -> None:
+        self._policy, self._takes_shortcuts = policy, policy.is_unsupervised
+        self._backend = self._session.backend_for(policy).name
 
     def _operation(self, name: str | None, syncs: bool = False) -> Operation:
-        return Operation(self._session, name, self._setting, self.timeout, syncs)
+        return Operation(self._session, name, self._policy, syncs)
 
     def _declare(
         self, operation: Operation, payload: Payload, config: object, num_experts: int = 0
@@ -298,7 +313,6 @@ class Buffer(LowLatencyMode):
             num_sms, staged_rows = config.num_sms, max(config.num_max_nvl_chunked_recv_tokens, 0)
         else:
             raise ArgumentError(f"config must be a Config, not {type(config).__name__}.")
-        self._backend = operation.backend.name
         operation.declare(payload, num_experts, num_sms, staged_rows)
 
 

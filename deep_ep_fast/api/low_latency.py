@@ -4,16 +4,17 @@ import torch
 from torch import Tensor
 
 from deep_ep_reference import (
+    LOW_LATENCY_BARRIER,
     LOW_LATENCY_COMBINE,
     LOW_LATENCY_DISPATCH,
     ArgumentError,
-    Backend,
     EPError,
     Receive,
     Tallies,
 )
 
 from ..cuda.inbox import size_hint
+from ..policy import Policy
 from ..runtime.session import Session
 from . import arguments
 from . import low_latency_checks as checks
@@ -32,9 +33,9 @@ class LowLatencyMode:
 
     rank: int
     group_size: int
-    timeout: float
     _joined: Session | None
-    _setting: str
+    _policy: Policy
+    _takes_shortcuts: bool
     _backend: str
 
     def low_latency_dispatch(
@@ -59,7 +60,7 @@ class LowLatencyMode:
         session, max_tokens = self._session, num_max_dispatch_tokens_per_rank
         cast_flags = use_fp8, round_scale, use_ue8m0
         counted, waited = cumulative_local_expert_recv_stats, dispatch_wait_recv_cost_stats
-        if counted is None and waited is None and not async_finish and self._setting != "reference":
+        if counted is None and waited is None and not async_finish and self._takes_shortcuts:
             returned = shortcut.dispatch(
                 session,
                 x,
@@ -68,18 +69,15 @@ class LowLatencyMode:
                 num_experts,
                 cast_flags,
                 return_recv_hook,
-                self.timeout,
+                self._policy,
             )
             if returned is not None:
                 self._backend = "fast"
                 return returned
 
-        with LowLatencyOperation(
-            session, LOW_LATENCY_DISPATCH, self._setting, self.timeout, True
-        ) as operation:
+        with LowLatencyOperation(session, LOW_LATENCY_DISPATCH, self._policy) as operation:
             device = operation.begin("x", x, async_finish)
             backend = operation.backend
-            self._backend = backend.name
             tensor_on(device, "x", x)
             tensor_on(device, "topk_idx", topk_idx)
             if type(max_tokens) is not int or type(num_experts) is not int:
@@ -93,7 +91,7 @@ class LowLatencyMode:
                 (bool(use_fp8), bool(round_scale), bool(use_ue8m0)),
                 self.group_size,
                 backend.name,
-                self.timeout,
+                self._policy,
             )
             tallies = checks.NO_TALLIES
             if counted is not None or waited is not None:
@@ -104,12 +102,13 @@ class LowLatencyMode:
                 )
             tokens, ids = dense(x), dense(topk_idx)
 
-            operation.commit(call)
+            operation.commit(call, len(tokens))
             (rows, scales, counts, plan), receive = backend.dispatch_to_experts(
                 call, tokens, ids, tallies, return_recv_hook
             )
             results = (rows, scales, counts, plan.words, *tallies)
             hook = operation.conclude((x, topk_idx), results, receive)
+        self._backend = operation.ran_on
         pending = None if hook is None else hook.pending
         handle = LowLatencyHandle(plan, session.topology, operation.stream, pending)
         return rows if scales is None else (rows, scales), counts, handle, operation.event, hook
@@ -132,17 +131,15 @@ class LowLatencyMode:
         `use_logfmt` has no effect: rows always travel exactly.
         """
         session, waited = self._session, combine_wait_recv_cost_stats
-        if waited is None and not (async_finish or zero_copy) and self._setting != "reference":
+        if waited is None and not (async_finish or zero_copy) and self._takes_shortcuts:
             returned = shortcut.combine(
-                session, x, topk_idx, topk_weights, handle, out, return_recv_hook, self.timeout
+                session, x, topk_idx, topk_weights, handle, out, return_recv_hook, self._policy
             )
             if returned is not None:
                 self._backend = "fast"
                 return returned
 
-        with LowLatencyOperation(
-            session, LOW_LATENCY_COMBINE, self._setting, self.timeout, True
-        ) as operation:
+        with LowLatencyOperation(session, LOW_LATENCY_COMBINE, self._policy) as operation:
             _check_handle(handle, session)
             if handle.pending is not None and handle.pending.receive is not None:
                 raise ArgumentError("the handle's dispatch has not received. Call its hook first.")
@@ -150,7 +147,6 @@ class LowLatencyMode:
                 x = _combine_buffer_of(handle)
             device = operation.begin("x", x, async_finish)
             backend, plan = operation.backend, operation.adopt_routes(handle, device)
-            self._backend = backend.name
             tensor_on(device, "x", x)
             tensor_on(device, "topk_idx", topk_idx)
             tensor_on(device, "topk_weights", topk_weights)
@@ -162,7 +158,7 @@ class LowLatencyMode:
                 (topk_weights.shape, topk_weights.dtype),
                 None if out is None else (tensor_on(device, "out", out).shape, out.dtype),
                 backend.name,
-                self.timeout,
+                self._policy,
             )
             tallies = checks.NO_TALLIES
             if waited is not None:
@@ -178,7 +174,7 @@ class LowLatencyMode:
                     checks.check_writable("out", out)
             rows, ids, weights = dense(x), dense(topk_idx), dense(topk_weights, torch.float32)
 
-            operation.commit(call)
+            operation.commit(call, plan.num_tokens)
             receive = backend.combine_from_experts(
                 call, plan, rows, ids, weights, sums, tallies, return_recv_hook
             )
@@ -186,6 +182,7 @@ class LowLatencyMode:
                 receive = _then_copy(receive, sums, out)
             inputs = (x, topk_idx, topk_weights, plan.words)
             hook = operation.conclude(inputs, (sums, out, tallies.waited), receive)
+        self._backend = operation.ran_on
         return out, operation.event, hook
 
     def get_next_low_latency_combine_buffer(self, handle: LowLatencyHandle) -> Tensor:
@@ -199,7 +196,10 @@ class LowLatencyMode:
     def clean_low_latency_buffer(
         self, num_max_dispatch_tokens_per_rank: int, hidden: int, num_experts: int
     ) -> None:
-        """Does nothing: no call leaves anything behind that another could trip over."""
+        """Nothing needs cleaning. Where timeouts mask, this is a barrier that does so too."""
+        if self._policy.masks and not is_capturing():
+            with LowLatencyOperation(self._session, LOW_LATENCY_BARRIER, self._policy) as operation:
+                operation.meet()
 
     @staticmethod
     def get_low_latency_rdma_size_hint(
@@ -224,13 +224,11 @@ class LowLatencyMode:
             raise ArgumentError(f"rank_to_mask is {rank}, but there are {self.group_size} ranks.")
         session = self._session_for_masks()
         with session:
-            session.set_masked(session.masked | {rank} if mask else session.masked - {rank})
+            session.set_masked(rank, bool(mask))
 
     def low_latency_clean_mask_buffer(self) -> None:
-        """Unmask all ranks. Those that call this fall into step, even if some sat out calls."""
-        session = self._session_for_masks()
-        with session:
-            session.set_masked(frozenset(), restarts=True)
+        """Unmask all ranks, and clear any failure. The ranks that call this fall into step."""
+        self._session_for_masks().restart()
 
     def low_latency_query_mask_buffer(self, mask_status: Tensor) -> None:
         """Fill `mask_status` with 1 for each masked rank, and 0 for the others."""
@@ -238,16 +236,17 @@ class LowLatencyMode:
         device = tensor_on(arguments.device_of(mask_status), name, mask_status).device
         arguments.check_shape(name, mask_status.shape, (self.group_size,))
         checks.check_writable(name, mask_status)
-        is_direct = mask_status.dtype == torch.int32 and mask_status.is_contiguous()
-        status = (
-            mask_status if is_direct else mask_status.new_empty(self.group_size, dtype=torch.int32)
-        )
         with session:
-            fast = session.fast
-            backend: Backend = fast if fast and fast.device == device else session.reference
-            backend.query_masked(status)
-        if not is_direct:
-            mask_status.copy_(status)
+            # Each backend knows whom its own timeouts have masked.
+            fast = None if self._backend == "reference" else session.fast_for(self._policy)
+            device = device if fast is None else fast.device
+            status = mask_status
+            if (status.dtype, status.device) != (torch.int32, device) or not status.is_contiguous():
+                status = torch.empty(self.group_size, dtype=torch.int32, device=device)
+            (fast or session.reference).query_masked(status)
+            if status is not mask_status:
+                mask_status.copy_(status)
+            session.monitor.log_masked_ranks()
 
     @property
     def _session(self) -> Session:

@@ -18,6 +18,7 @@ from deep_ep_reference import (
     Topology,
 )
 
+from ..policy import Policy
 from . import arguments
 from .arguments import check_shape, check_type, tensor_on, whole_number, within_limit
 
@@ -64,7 +65,7 @@ def dispatch_call(
     cast_flags: tuple[bool, bool, bool],
     num_ranks: int,
     backend: str,
-    timeout: float,
+    policy: Policy,
 ) -> Call:
     _check_kind("x", x, ("tokens", "hidden"), arguments.SUMMED_TYPES)
     (num_tokens, hidden), row_type = x
@@ -76,7 +77,7 @@ def dispatch_call(
             "Raise it on all ranks, or split the batch."
         )
     cast = _cast_of(*cast_flags)
-    return Call(_signature(LOW_LATENCY_DISPATCH, backend, shape, row_type, cast), timeout)
+    return _call(LOW_LATENCY_DISPATCH, backend, policy, shape, row_type, cast)
 
 
 @lru_cache(_CACHED_SHAPES)
@@ -88,14 +89,14 @@ def combine_call(
     topk_weights: Kind,
     out: Kind | None,
     backend: str,
-    timeout: float,
+    policy: Policy,
 ) -> Call:
     _check_kind("x", x, shape.rows, arguments.SUMMED_TYPES)
     _check_kind("topk_idx", topk_idx, (num_tokens, shape.topk), arguments.INDEX_TYPES)
     _check_kind("topk_weights", topk_weights, (num_tokens, shape.topk), arguments.WEIGHT_TYPES)
     if out is not None:
         _check_kind("out", out, (num_tokens, shape.hidden), (x[1],))
-    return Call(_signature(LOW_LATENCY_COMBINE, backend, shape, x[1], Cast.NONE), timeout)
+    return _call(LOW_LATENCY_COMBINE, backend, policy, shape, x[1], Cast.NONE)
 
 
 def received_tally(device: torch.device, given: object, num_local: int) -> Tensor | None:
@@ -127,7 +128,6 @@ def _tally(device: torch.device, name: str, given: object, shape: tuple[int, ...
     return tally
 
 
-@lru_cache(_CACHED_SHAPES)
 def _check_kind(
     name: str, kind: Kind, shape: arguments.Shape, types: tuple[torch.dtype, ...]
 ) -> None:
@@ -135,12 +135,17 @@ def _check_kind(
     check_type(name, kind[1], types)
 
 
-def _signature(
-    operation: str, backend: str, shape: ExpertShape, row_type: torch.dtype, cast: Cast
-) -> Signature:
-    return Signature(
+def _call(
+    operation: str,
+    backend: str,
+    policy: Policy,
+    shape: ExpertShape,
+    row_type: torch.dtype,
+    cast: Cast,
+) -> Call:
+    signature = Signature(
         operation,
-        backend,
+        policy.label(backend),
         shape.hidden,
         row_type,
         topk=shape.topk,
@@ -148,3 +153,4 @@ def _signature(
         max_tokens=shape.max_tokens,
         cast=cast,
     )
+    return Call(signature, policy.timeout, masks=policy.masks)

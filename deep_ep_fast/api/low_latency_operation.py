@@ -6,8 +6,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from deep_ep_reference import ArgumentError, Call, ExpertPlan, Receive
+from deep_ep_reference import ArgumentError, Call, ExpertPlan, Receive, Signature
 
+from ..policy import Policy
 from ..runtime.hooks import PendingReceive
 from ..runtime.session import Session
 from .arguments import tensor_on
@@ -18,6 +19,16 @@ from .streams import StreamOrder, is_capturing
 
 class LowLatencyOperation(Operation):
     """`begin`, `commit` and `conclude` are called in this order, around the backend's step."""
+
+    def __init__(self, session: Session, name: str, policy: Policy) -> None:
+        super().__init__(session, name, policy, syncs=True)
+        self._call = self._call._replace(masks=policy.masks)
+
+    def meet(self) -> None:
+        """A barrier, in place of all three."""
+        call = self._call._replace(signature=Signature(self._call.signature.operation, self.label))
+        self.commit(call, -1)
+        self.backend.announce(call, None)
 
     def begin(self, name: str, first: object, async_finish: bool) -> torch.device:
         """Choose the backend and the stream by the call's first tensor. Returns its device."""
@@ -32,7 +43,7 @@ class LowLatencyOperation(Operation):
         else:
             self._choose_backend(device)
             if device.type == "cuda":
-                self._refuse_capture(is_reference=True)
+                self._refuse_capture()
                 self.stream = torch.cuda.current_stream(device).cuda_stream
         session.hooks.check_room()
         if async_finish:
@@ -50,7 +61,8 @@ class LowLatencyOperation(Operation):
             plan.words.record_stream(torch.cuda.current_stream(device))
         return plan
 
-    def commit(self, call: Call) -> None:
+    def commit(self, call: Call, num_tokens: int) -> None:
+        self._record(call.signature, num_tokens)
         if self.backend is not self._channel:
             self._change_channel(call)
         self._in_step = True

@@ -4,6 +4,7 @@ For anything new, unusual or wrong these return None, having done nothing. The c
 full path, which converts what it can and tells the peers of what it cannot.
 """
 
+import sys
 from typing import Any, NoReturn
 
 import torch
@@ -13,6 +14,9 @@ from deep_ep_reference import Call
 
 from ..cuda.backend import CudaBackend
 from ..cuda.prepared import Prepared
+from ..diagnosis.journal import SITE_BITS, KnownSite
+from ..diagnosis.records import State
+from ..policy import Policy
 from ..runtime.session import Session
 from . import low_latency_checks as checks
 from .events import EventOverlap
@@ -21,6 +25,7 @@ from .low_latency_operation import Hook, LowLatencyOperation, defer
 
 _UNUSUAL = (AttributeError, TypeError, RuntimeError)  # No tensor, a sparse one, or a failed check.
 _MAX_REPEATS = 8192
+_LAUNCHED = int(State.LAUNCHED)
 
 
 def dispatch(
@@ -31,7 +36,7 @@ def dispatch(
     num_experts: int,
     cast_flags: tuple[bool, bool, bool],
     defers: bool,
-    timeout: float,
+    policy: Policy,
 ) -> tuple[Any, Tensor, LowLatencyHandle, EventOverlap, Hook | None] | None:
     with session:
         fast = session.fast
@@ -40,14 +45,14 @@ def dispatch(
         try:
             size, index_type = x.shape, topk_idx.dtype
             kinds = (size, x.dtype), (topk_idx.shape, index_type)
-            key = (kinds, x.device, topk_idx.device, max_tokens, num_experts, cast_flags, timeout)
+            key = (kinds, x.device, topk_idx.device, max_tokens, num_experts, cast_flags, policy)
             if type(max_tokens) is not int or type(num_experts) is not int:
                 return None
             prepared = fast.low_latency.repeats.get(key)
             if prepared is None and x.device == topk_idx.device == fast.device:
                 num_ranks = session.topology.num_ranks
                 call = checks.dispatch_call(
-                    *kinds, max_tokens, num_experts, cast_flags, num_ranks, fast.name, timeout
+                    *kinds, max_tokens, num_experts, cast_flags, num_ranks, fast.name, policy
                 )
                 prepared = _remember(fast, key, call)
             tokens, ids = _address(x), _address(topk_idx)
@@ -57,12 +62,22 @@ def dispatch(
             return None
 
         stream, hook, pending = fast.launcher.current_stream(), None, None
+        site, number = _site(session, prepared), session.journal.count + 1
         try:
             rows, scales, counts, plan, receive = prepared.dispatch(
-                stream, tokens, ids, size[0], index_type.itemsize, None, defers
+                stream,
+                number << SITE_BITS | site.index,
+                tokens,
+                ids,
+                size[0],
+                index_type.itemsize,
+                None,
+                defers,
             )
         except BaseException as error:
-            _tell_peers(session, prepared.call, error)
+            _tell_peers(session, prepared.call, policy, error)
+        if not prepared.was_captured:
+            session.journal.write(number, site, size[0], _LAUNCHED)
         if receive is None:
             session.hooks.append(None)
         else:
@@ -81,7 +96,7 @@ def combine(
     handle: LowLatencyHandle,
     out: Tensor | None,
     defers: bool,
-    timeout: float,
+    policy: Policy,
 ) -> tuple[Tensor, EventOverlap, Hook | None] | None:
     with session:
         fast = session.fast
@@ -111,7 +126,7 @@ def combine(
                 (topk_weights.shape, torch.float32),
                 None if out is None else (out.shape, out.dtype),
                 fast.name,
-                timeout,
+                policy,
             )
             prepared = fast.low_latency.repeats.get(key) or _remember(
                 fast, key, checks.combine_call(*key)
@@ -125,13 +140,25 @@ def combine(
         except _UNUSUAL:
             return None
 
+        site, number = _site(session, prepared), session.journal.count + 1
         try:
             sums = prepared.new_sums(plan.num_tokens) if out is None else out
             receive = prepared.combine(
-                stream, rows, ids, weights, plan, sums.data_ptr(), index_type.itemsize, None, defers
+                stream,
+                number << SITE_BITS | site.index,
+                rows,
+                ids,
+                weights,
+                plan,
+                sums.data_ptr(),
+                index_type.itemsize,
+                None,
+                defers,
             )
         except BaseException as error:
-            _tell_peers(session, prepared.call, error)
+            _tell_peers(session, prepared.call, policy, error)
+        if not prepared.was_captured:
+            session.journal.write(number, site, plan.num_tokens, _LAUNCHED)
         if receive is None:
             session.hooks.append(None)
             return sums, EventOverlap(), None
@@ -143,6 +170,15 @@ def _address(tensor: Tensor) -> int:
     return tensor.data_ptr() if tensor.is_contiguous() and not tensor.is_neg() else 1
 
 
+def _site(session: Session, prepared: Prepared) -> KnownSite:
+    caller = sys._getframe(3)  # Past the shortcut and the buffer's method.
+    key = id(caller.f_code), caller.f_lasti
+    site = prepared.sites.get(key)
+    if site is None:
+        site = prepared.sites[key] = session.journal.site(prepared.call.signature)
+    return site
+
+
 def _remember(fast: CudaBackend, key: object, call: Call) -> Prepared | None:
     repeats, prepared = fast.low_latency.repeats, fast.low_latency.prepared.get(call)
     if len(repeats) == _MAX_REPEATS:
@@ -152,8 +188,7 @@ def _remember(fast: CudaBackend, key: object, call: Call) -> Prepared | None:
     return prepared
 
 
-def _tell_peers(session: Session, call: Call, error: BaseException) -> NoReturn:
-    name = call.signature.operation
-    with LowLatencyOperation(session, name, "fast", call.timeout, True) as operation:
-        operation.commit(call)
+def _tell_peers(session: Session, call: Call, policy: Policy, error: BaseException) -> NoReturn:
+    with LowLatencyOperation(session, call.signature.operation, policy) as operation:
+        operation.commit(call, -1)
         raise error

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Sequence
-from functools import lru_cache
 from typing import NamedTuple, TypeVar
 
 import torch
@@ -10,7 +9,6 @@ from torch import Tensor
 
 from deep_ep_reference import (
     ArgumentError,
-    Backend,
     BackendUnavailable,
     Call,
     CapacityError,
@@ -26,6 +24,10 @@ from deep_ep_reference import (
 )
 
 from ..cuda._native import CudaError
+from ..diagnosis import contexts
+from ..diagnosis.journal import SITE_BITS
+from ..diagnosis.records import State
+from ..policy import Policy
 from ..runtime.session import Session
 from .arguments import TensorChecks
 from .events import EventHandle, EventOverlap
@@ -52,37 +54,58 @@ class Operation:
     _leaves_wait = _in_step = False
     _inputs: Sequence[Tensor] = ()
     _results: tuple[Tensor | None, ...] = ()
+    _number = 0  # In the journal, which leaves out local operations and captures.
 
     def __init__(
-        self, session: Session, name: str | None, setting: str, timeout: float, syncs: bool = False
+        self, session: Session, name: str | None, policy: Policy, syncs: bool = False
     ) -> None:
-        self._session, self._name, self._setting = session, name, setting
-        self._call = _undeclared(name, timeout, syncs)
+        self._session, self._name, self._policy = session, name, policy
+        self._call = Call(Signature(name or "", ""), policy.timeout, syncs)
         self.event = EventOverlap()
 
     def __enter__(self: _AnyOperation) -> _AnyOperation:
-        self._session.__enter__()
+        session = self._session
+        session.__enter__()
         try:
-            self._session.raise_if_failed()
-        except BaseException:
-            self._session.__exit__()
+            session.raise_if_failed()
+            # Peers listen on the fast path if there is one, wherever this rank's tensors are.
+            self._channel = self.backend = session.backend_for(self._policy)
+            if self._name is not None:
+                self._number = 0 if is_capturing() else session.journal.count + 1
+                self._record(self._call.signature, -1)
+        except BaseException as error:
+            session.__exit__(None, error, None)
             raise
-        fast = None if self._setting == "reference" else self._session.fast
-        # Peers listen on the fast path if there is one, wherever this rank's tensors are.
-        self._channel: Backend = fast or self._session.reference
-        self.backend = self._channel
+        session.may_fall_back = self._policy.on_timeout == "fallback"
         return self
 
     def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> None:
+        session, state = self._session, State.RAISED
         try:
-            if error is not None and self._name is not None:
-                self._tell_peers(self._name, error)
-        finally:
             try:
+                if error is not None and self._name is not None:
+                    self._tell_peers(self._name, error)
+            finally:
                 if self._streams is not None or self._leaves_wait:
                     self._finish(has_failed=error is not None)
-            finally:
-                self._session.__exit__()
+            if error is None:
+                state = State.LAUNCHED if self.backend is session.fast else State.FINISHED
+        except BaseException as later:
+            error = later
+            raise
+        finally:
+            if self._number:
+                session.journal.set_state(self._number, state)
+            session.may_fall_back = False
+            session.__exit__(None, error, None)
+
+    @property
+    def label(self) -> str:
+        return self._policy.label(self.backend.name)
+
+    @property
+    def ran_on(self) -> str:
+        return "reference" if self._session.has_fallen_back else self.backend.name
 
     def start(self, device: torch.device | None, overlap: Overlap) -> TensorChecks:
         """Choose the backend, and order the streams before the checks copy anything."""
@@ -94,9 +117,9 @@ class Operation:
             return checks  # The first check will name what is wrong.
         self._choose_backend(device)
         if device.type == "cuda":
-            is_reference = self.backend is self._session.reference
-            self._refuse_capture(is_reference)
-            on_comm = is_reference or self._leaves_wait or bool(overlap.allocate_on_comm_stream)
+            self._refuse_capture()
+            uses_reference = self.backend is not self._session.fast
+            on_comm = uses_reference or self._leaves_wait or bool(overlap.allocate_on_comm_stream)
             self._streams = StreamOrder(self._session.stream(device), previous_event, on_comm)
         return checks
 
@@ -111,7 +134,7 @@ class Operation:
         slots = weights if ids is None else ids
         signature = Signature(
             self._call.signature.operation,
-            self.backend.name,
+            self.label,
             rows.shape[1],
             rows.dtype,
             0 if scales is None else scales.shape[1:].numel(),
@@ -122,6 +145,7 @@ class Operation:
             num_experts,
         )
         self._call = Call(signature, self._call.timeout, self._call.syncs, num_sms, staged_rows)
+        self._record(signature, rows.shape[0])
         if self.backend is not self._channel:
             self._change_channel(self._call)
 
@@ -152,6 +176,14 @@ class Operation:
         self._results += combined
         return combined
 
+    def _record(self, signature: Signature, num_tokens: int) -> None:
+        session = self._session
+        site = session.journal.site(signature)
+        if self._number:
+            session.journal.write(self._number, site, num_tokens, State.ENTERED)
+        if session.fast is not None:
+            session.fast.launcher.tag = self._number << SITE_BITS | site.index
+
     def _change_channel(self, call: Call) -> None:
         """Peers that listen on the fast path must hear that this rank is on the reference."""
         self._in_step = True
@@ -160,25 +192,29 @@ class Operation:
         self._channel = self.backend
 
     def _choose_backend(self, device: torch.device) -> None:
-        fast = self._session.fast
+        fast = self._session.fast_for(self._policy)
         if device.type not in ("cpu", "cuda"):
             raise ArgumentError(f"tensors must be on a CPU or a CUDA GPU, not on {device}.")
-        if fast is None or self.backend is not fast or device == fast.device:
+        if fast is None or device == fast.device:
             return
-        if device.type == "cuda" or self._setting == "fast":
+        if device.type == "cuda" or self._policy.backend != "auto":
             raise ArgumentError(
                 f"the tensors are on {device}, but the fast path runs on {fast.device}, which was "
                 "the current device when the group's first buffer was built."
             )
         self.backend = self._session.reference
 
-    def _refuse_capture(self, is_reference: bool) -> None:
-        if not (is_reference or self._call.syncs) or not is_capturing():
+    def _refuse_capture(self) -> None:
+        session = self._session
+        uses_reference = self.backend is not session.fast
+        if not (uses_reference or self._call.syncs) or not is_capturing():
             return
-        if is_reference:
+        if uses_reference:
+            what = "backend='check'" if self.backend.name == "check" else "on_timeout='fallback'"
             raise BackendUnavailable(
-                "the reference cannot be captured in a CUDA graph. Run eagerly: --enforce-eager in "
-                "vLLM, --disable-cuda-graph in SGLang."
+                f"{'the reference' if self.backend is session.reference else what} cannot be "
+                "captured in a CUDA graph. Run eagerly: --enforce-eager in vLLM, "
+                "--disable-cuda-graph in SGLang."
             )
         raise ArgumentError(
             "a dispatch that sizes its result waits on the host, so it cannot be captured in a "
@@ -189,6 +225,8 @@ class Operation:
         if not isinstance(error, Exception):
             self._channel.abandon(verdict.interrupted(name, self._session.topology.rank))
             return
+        if contexts.is_broken_by(error):
+            return  # No kernel could tell them.
         if isinstance(error, CudaError):
             self._channel.abandon(error)
             return
@@ -213,11 +251,6 @@ class Operation:
             self._streams.cancel()
         else:
             self.event.event = self._streams.finish(self._inputs, self._results, leaves_wait)
-
-
-@lru_cache(maxsize=64)
-def _undeclared(name: str | None, timeout: float, syncs: bool) -> Call:
-    return Call(Signature(name or "", ""), timeout, syncs)
 
 
 def _as_refusal(error: Exception) -> EPError:

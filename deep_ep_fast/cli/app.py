@@ -1,12 +1,15 @@
 """The commands and their options."""
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from deep_ep_reference import EPError
 
-from . import demo, ranks
+from ..diagnosis import dumps, offline
+from . import demo, launchers, ranks
+from .doctor import examination
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
@@ -26,7 +29,7 @@ def run_demo(
             max=demo.NUM_EXPERTS,
             show_default=False,
             help="Rank processes to start. Default: one a GPU, 8 on a single GPU, 4 without one. "
-            "Under torchrun, its ranks are used.",
+            "Under torchrun or srun, its ranks are used.",
         ),
     ] = None,
 ) -> None:
@@ -36,3 +39,50 @@ def run_demo(
     except EPError as error:
         typer.echo(f"{type(error).__name__}: {error}", err=True)
         raise typer.Exit(1) from None
+
+
+@app.command("doctor")
+def run_doctor(
+    num_ranks: Annotated[
+        int | None,
+        typer.Option(
+            "--ranks",
+            min=1,
+            show_default=False,
+            help="Rank processes to start. Default: one a GPU, and at least 2. "
+            "Under torchrun or srun, its ranks are used.",
+        ),
+    ] = None,
+    timeout: Annotated[float, typer.Option(min=0.1, help="Seconds that a wait may last.")] = 60,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the findings as JSON.")] = False,
+) -> None:
+    """Test the GPUs, the compiler and every pair of ranks. Exits with 1 if a check fails."""
+    diagnosis, launch = examination.examine(num_ranks, timeout), launchers.find()
+    if launch is None or launch.rank == 0 or diagnosis.num_ranks == 0:
+        typer.echo(diagnosis.as_json() if as_json else diagnosis.as_text())
+        # A launcher kills all ranks once one has failed, so only one that has printed may fail.
+        raise typer.Exit(int(diagnosis.has_failed))
+
+
+@app.command("explain")
+def run_explain(
+    folder: Annotated[
+        Path | None,
+        typer.Argument(
+            metavar="[DIR]",
+            show_default=False,
+            help="Searched with its subfolders. Default: where this user's jobs leave their dumps.",
+        ),
+    ] = None,
+) -> None:
+    """Say which rank held a job up, from the dumps that its ranks have left."""
+    folder = folder or dumps.folder()
+    texts = offline.explain(folder)
+    if not texts:
+        typer.echo(
+            f"There are no dumps in {folder}. A job that ends cleanly leaves none. Others leave "
+            "theirs on each host, or in DEEP_EP_FAST_DUMP_DIR if that is set.",
+            err=True,
+        )
+        raise typer.Exit(1)
+    typer.echo("\n\n".join(texts))

@@ -1,10 +1,11 @@
-"""Runs a function on every rank: in processes started here, or in those of torchrun."""
+"""Runs a function on every rank: in processes started here, or in those of a launcher."""
 
 import os
 import pickle
 from collections.abc import Callable
 from contextlib import nullcontext
 from datetime import timedelta
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
@@ -13,24 +14,32 @@ from torch.multiprocessing import ProcessExitedException, ProcessRaisedException
 from deep_ep_reference import ArgumentError, EPError
 
 from .. import settings
-from . import mps
+from . import launchers, mps
 
-Main = Callable[[torch.device], None]
+_Result = TypeVar("_Result")
+Main = Callable[[torch.device], _Result]
 
 
-def run(main: Main, num_ranks: int | None) -> None:
-    """Calls `main(device)` with a gloo default group. Raises the first `EPError` of any rank."""
-    patience = timedelta(seconds=settings.timeout(None))
-    if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
-        launched = int(os.environ["WORLD_SIZE"])
-        if num_ranks not in (None, launched):
-            raise ArgumentError(f"--ranks is {num_ranks}, but the launcher started {launched}.")
-        dist.init_process_group("gloo", timeout=patience)
-        _run_rank(main, int(os.environ.get("LOCAL_RANK", dist.get_rank())))
-        return
+def run(
+    main: Main[_Result],
+    num_ranks: int | None,
+    default: int | None = None,
+    timeout: float | None = None,
+) -> _Result:
+    """Calls `main(device)` with a gloo default group. Raises the first `EPError` of any rank.
+
+    Returns rank 0's result, or under a launcher this rank's.
+    """
+    patience = timedelta(seconds=settings.timeout(timeout))
+    if (launch := launchers.find()) is not None:
+        rank, size, local_rank, rendezvous = launch
+        if num_ranks not in (None, size):
+            raise ArgumentError(f"--ranks is {num_ranks}, but the launcher started {size}.")
+        dist.init_process_group("gloo", rendezvous, patience, size, rank)
+        return _run_rank(main, local_rank)
 
     num_gpus = torch.cuda.device_count()
-    num_ranks = num_ranks or {0: 4, 1: 8}.get(num_gpus, num_gpus)
+    num_ranks = num_ranks or default or {0: 4, 1: 8}.get(num_gpus, num_gpus)
     store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
     torch.multiprocessing.set_forkserver_preload([__name__])  # Imports torch once for all ranks.
     with mps.private_daemon() if 0 < num_gpus < num_ranks else nullcontext():
@@ -41,26 +50,37 @@ def run(main: Main, num_ranks: int | None) -> None:
             if store.check(["error"]):
                 raise pickle.loads(store.get("error")) from None
             raise EPError(f"rank {failure.error_index} failed: {failure}") from None
+    result: _Result = pickle.loads(store.get("result"))
+    return result
 
 
-def _start_rank(rank: int, main: Main, num_ranks: int, port: int, patience: timedelta) -> None:
+def _start_rank(
+    rank: int, main: Main[object], num_ranks: int, port: int, patience: timedelta
+) -> None:
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     torch.set_num_threads(max(1, torch.get_num_threads() // num_ranks))
     store = dist.TCPStore("127.0.0.1", port, timeout=patience)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=num_ranks, timeout=patience)
+
+    def hand_over(key: str, value: object) -> None:
+        store.set(key, pickle.dumps(value))  # type: ignore[arg-type]
+        store.check([key])  # `set` does not wait, and this process is about to end.
+
     try:
-        _run_rank(main, rank)
+        result = _run_rank(main, rank)
     except EPError as error:
-        store.set("error", pickle.dumps(error))  # type: ignore[arg-type]
-        store.check(["error"])  # `set` does not wait, and this process is about to end.
+        hand_over("error", error)
         raise
+    if rank == 0:
+        hand_over("result", result)
 
 
-def _run_rank(main: Main, local_rank: int) -> None:
+def _run_rank(main: Main[_Result], local_rank: int) -> _Result:
     device = torch.device("cpu")
     if torch.cuda.is_available():
         device = torch.device("cuda", local_rank % torch.cuda.device_count())
         torch.cuda.set_device(device)
-    main(device)
+    result = main(device)
     dist.barrier()
     dist.destroy_process_group()
+    return result

@@ -9,7 +9,8 @@ MAX_PEERS: int
 MAX_RING_SLOTS: int
 MAX_WORKER_WARPS: int
 COUNTING_THREADS: int
-EXCHANGE_THREADS: int
+SITE_BITS: int
+GENERATION_BIT: int
 INBOX_SLOTS: int
 HOOK_CELLS: int
 
@@ -21,8 +22,11 @@ class Call:
         signature: Sequence[int],
         timeout_ns: int,
         question: int,
+        tag: int,
         syncs: bool,
         is_low_latency: bool,
+        masks: bool,
+        operation: int,
         /,
     ) -> None: ...
 
@@ -38,6 +42,7 @@ class LayoutArgs:
 class AnnounceArgs:
     call: Call
     stamp: int
+    ends_call: int
     def tell(self, note: bytes, /) -> None: ...
     def leave(self) -> None: ...
     def refuse(self, error_class: int, reason: bytes, /) -> None: ...
@@ -102,13 +107,35 @@ class Header:
     syncs: int
     fixed_rows: int
 
+class Phase(Enum):
+    CREDITS = ...
+    ARRIVALS = ...
+    HEADERS = ...
+    RINGS = ...
+    CLOSING = ...
+
+class Wait:
+    tag: int
+    epoch: int
+    waited_ns: int
+    awaited: int
+
+class Ledger:
+    calls: list[int]
+    bytes_sent: list[int]
+    waited_ns: list[int]
+
 class Report:
     failure: int
     rejection: int
     heartbeat: int
     timeout_ns: int
     operation: int
+    failed_tag: int
     members: int
+    def wait(self, phase: Phase, /) -> Wait: ...
+    def marks(self) -> list[tuple[int, int, bool, bool]]:
+        """Each one's tag and epoch, and whether it is of low-latency mode, and finished."""
     def arriving_rows(self, rank: int, /) -> int: ...
     def expert_counts(self, count: int, /) -> list[int]: ...
     def header(self, rank: int, /) -> Header: ...
@@ -145,9 +172,9 @@ class Endpoint:
         self,
         kernel: Kernel,
         status: int,
-        first_epoch: int,
-        restarts: bool,
-        masked: int,
+        to_mask: int,
+        to_unmask: int,
+        restart_epochs: tuple[int, int] | None,
         stream: int,
         /,
     ) -> None: ...
@@ -159,6 +186,8 @@ class Endpoint:
     def is_reachable(self, address: int, num_bytes: int, /) -> bool: ...
     def await_answer(self, question: int, seconds: float, /) -> bool: ...
     def await_idle(self, seconds: float, /) -> bool: ...
+    def take_silenced(self, peer: int, /) -> int: ...
+    def ledger(self) -> Ledger: ...
     def has_failed(self) -> bool: ...
     def set_abort(self) -> None: ...
     def release(self) -> None: ...
@@ -167,6 +196,9 @@ class ExchangeShape:
     slot_bytes: int
     routes_offset: int
     rows_offset: int
+    counts_pitch: int
+    routes_pitch: int
+    rows_pitch: int
     row_bytes: int
     row_stride: int
     scale_words: int
@@ -187,7 +219,6 @@ class Exchange:
         call: Call,
         shape: ExchangeShape,
         blocks: int,
-        threads: int,
         shared_bytes: int,
         starts_early: bool,
         /,
@@ -198,10 +229,11 @@ class Exchange:
         sends: bool,
         receives: bool,
         hook_cell: int,
+        tag: int,
         tensors: Sequence[int],
         tallies: Sequence[int] | None,
         /,
-    ) -> None: ...
+    ) -> bool: ...
 
 def driver_version() -> int: ...
 def device_uuid(device: int, /) -> str: ...

@@ -49,7 +49,7 @@ def first_epoch(series: int) -> int:
 
 
 class CudaBackend:
-    """Implements `Backend` for the ranks of one node. Only a call that syncs waits on the host."""
+    """Implements `Transport` for one node. Only a call that syncs waits on the host."""
 
     name = "fast"
 
@@ -58,14 +58,15 @@ class CudaBackend:
     ) -> None:
         self.launcher, self.arena, self.device = launcher, arena, arena.device
         self._topology, self._geometry, self._pulls = topology, geometry, pulls
-        self._last_num_rows = 0
+        self._last_num_rows = self._epoch = 0
         low_latency = self.low_latency = LowLatency(launcher, topology, geometry, self.device)
         self.dispatch_to_experts, self.combine_from_experts = (
             low_latency.dispatch,
             low_latency.combine,
         )
         self.set_masked, self.query_masked = low_latency.set_masked, low_latency.query_masked
-        self.failure = launcher.failure
+        self.failure, self.drain, self.ledger = launcher.failure, launcher.drain, launcher.ledger
+        self.forget_failure = launcher.forget_failure
 
     def layout(self, topk_idx: Tensor, num_experts: int) -> Layout:
         num_ranks = self._topology.num_ranks
@@ -111,7 +112,7 @@ class CudaBackend:
         )
 
     def gather(self, call: Call, plan: Plan, payload: Payload, biases: Sequence[Tensor]) -> Payload:
-        args, types = _move_args(call, plan.tensors, payload)
+        args, types = self._move_args(call, plan.tensors, payload)
         results = allocate_fields(args.num_tokens, types, self.device)
         if self._pulls:
             payload = self._with_weights_beside_rows(payload)
@@ -128,13 +129,19 @@ class CudaBackend:
         return Payload.of(results)
 
     def announce(self, call: Call, refusal: EPError | None) -> None:
-        self.launcher.announce(call, refusal)
+        self.launcher.announce(call, refusal, ends_call=True)
 
     def abandon(self, error: EPError) -> None:
         self.launcher.abandon(error)
 
     def reset(self, series: int, timeout: float) -> None:
-        self.launcher.reset(first_epoch(series), self.low_latency.start_afresh(series), timeout)
+        self._epoch = first_epoch(series)
+        self.launcher.reset(self._epoch, self.low_latency.start_afresh(series), timeout)
+
+    def restart(self) -> None:
+        self._epoch = (self._epoch + (1 << _native.GENERATION_BIT)) % (1 << 64)
+        self.low_latency.restart(self._epoch)
+        self.launcher.forget_failure()
 
     def release(self) -> None:
         self.launcher.release()
@@ -158,12 +165,23 @@ class CudaBackend:
         args.index_bytes = 0 if routing.topk_idx is None else routing.topk_idx.element_size()
         if call.syncs:
             return routes, self.launcher.ask("plan", args, _native.COUNTING_THREADS, call)
-        args.call = describe(call)
+        args.call = describe(call, self.launcher.tag)
         self.launcher.launch("plan", args, 1, _native.COUNTING_THREADS)
         return routes, 0
 
+    def _move_args(
+        self, call: Call, routes: _Routes, payload: Payload
+    ) -> tuple[_native.MoveArgs, Fields]:
+        types = field_types(payload)
+        args = _native.MoveArgs()
+        args.call = describe(call, self.launcher.tag)
+        args.send_index, args.rank_prefix, args.stamp = _addresses(routes)
+        args.field_bytes = [0 if kind is None else kind.num_bytes for kind in types]
+        args.num_tokens, args.topk = routes[0].shape[0], call.signature.topk
+        return args, types
+
     def _prepare_scatter(self, call: Call, routes: _Routes, payload: Payload) -> _Scatter:
-        args, types = _move_args(call, routes, payload)
+        args, types = self._move_args(call, routes, payload)
         args.tokens = _addresses(payload)
         args.experts_per_rank = call.signature.num_experts // self._topology.num_ranks
         return _Scatter(args, self._geometry.scatter(args, call), types, _may_use_arena())
@@ -197,16 +215,6 @@ class CudaBackend:
 def _may_use_arena() -> bool:
     """A graph's tensors must come from its own pool, which keeps them for its replays."""
     return not torch.cuda.is_current_stream_capturing()
-
-
-def _move_args(call: Call, routes: _Routes, payload: Payload) -> tuple[_native.MoveArgs, Fields]:
-    types = field_types(payload)
-    args = _native.MoveArgs()
-    args.call = describe(call)
-    args.send_index, args.rank_prefix, args.stamp = _addresses(routes)
-    args.field_bytes = [0 if kind is None else kind.num_bytes for kind in types]
-    args.num_tokens, args.topk = routes[0].shape[0], call.signature.topk
-    return args, types
 
 
 def _addresses(tensors: Iterable[Tensor | None]) -> list[int]:

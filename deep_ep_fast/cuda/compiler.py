@@ -32,6 +32,7 @@ PROGRAMS = {  # Source files, and their kernels.
 OLDEST_ARCHITECTURE = 80
 # Stated in full, since exact sums depend on them. CuPy's own RawModule would flush denormals.
 _FLAGS = ("--std=c++17", "--fmad=false", "--ftz=false", "--prec-div=true", "-default-device")
+_LOG_LINES = 12
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
 
@@ -95,7 +96,7 @@ def _compile(nvrtc: Any, architecture: int, flags: tuple[str, ...], name: str) -
         nvrtc.compileProgram(program, [*flags, f"-I{main.parent}"])
         return bytes(nvrtc.getCUBIN(program)) + b"\0"  # CuPy cuts it off, as from a string.
     except nvrtc.NVRTCError as error:
-        log = nvrtc.getProgramLog(program)
+        log = "\n".join(nvrtc.getProgramLog(program).splitlines()[:_LOG_LINES])
         raise BackendUnavailable(f"the kernels do not compile ({error}):\n{log}") from error
     finally:
         nvrtc.destroyProgram(program)

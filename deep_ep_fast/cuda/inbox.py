@@ -24,16 +24,19 @@ class SlotLayout(NamedTuple):
     row_stride: int
     routes_offset: int
     rows_offset: int
+    pitches: tuple[int, int, int]  # Of counts, routes and rows.
     num_bytes: int
 
 
-def dispatch_layout(shape: ExpertShape, element_bytes: int, cast: Cast) -> SlotLayout:
-    num_ranks, max_tokens, hidden, num_local, topk = shape
+def dispatch_layout(shape: ExpertShape, element_bytes: int, cast: Cast, sources: int) -> SlotLayout:
+    """With the data of this many sources side by side."""
+    _, max_tokens, hidden, num_local, topk = shape
     row_bytes = hidden * (element_bytes if cast is Cast.NONE else 1)
     stride = _round_up(_round_up(row_bytes, 16) + 4 * fp8.scale_words(hidden, cast), _LINE_BYTES)
-    routes = _round_up(4 * num_ranks * num_local, _LINE_BYTES)
-    rows = _round_up(routes + _ROUTE_BYTES * num_ranks * max_tokens * topk, _LINE_BYTES)
-    return SlotLayout(row_bytes, stride, routes, rows, rows + num_ranks * max_tokens * stride)
+    pitches = 4 * num_local, _ROUTE_BYTES * max_tokens * topk, max_tokens * stride
+    routes = _round_up(sources * pitches[0], _LINE_BYTES)
+    rows = _round_up(routes + sources * pitches[1], _LINE_BYTES)
+    return SlotLayout(row_bytes, stride, routes, rows, pitches, rows + sources * pitches[2])
 
 
 def combine_layout(shape: ExpertShape, element_bytes: int) -> SlotLayout:
@@ -42,18 +45,19 @@ def combine_layout(shape: ExpertShape, element_bytes: int) -> SlotLayout:
         _round_up(row_bytes, _LINE_BYTES),
         _round_up(_TERM_BYTES * num_slots, _LINE_BYTES),
     )
-    return SlotLayout(row_bytes, stride, 0, rows, rows + num_slots * stride)
+    return SlotLayout(row_bytes, stride, 0, rows, (0, 0, 0), rows + num_slots * stride)
 
 
-def round_trip_bytes(shape: ExpertShape, element_bytes: int) -> int:
+def round_trip_bytes(shape: ExpertShape, element_bytes: int, sources: int) -> int:
     """A slot that serves every call of this shape, so that one warm-up call is enough."""
-    layouts = [dispatch_layout(shape, element_bytes, cast) for cast in Cast]
+    layouts = [dispatch_layout(shape, element_bytes, cast, sources) for cast in Cast]
     return max(layout.num_bytes for layout in (*layouts, combine_layout(shape, element_bytes)))
 
 
 def size_hint(shape: ExpertShape) -> int:
-    slot_bytes = _round_up(round_trip_bytes(shape, torch.bfloat16.itemsize), _SLOT_GRAIN)
-    return _native.INBOX_SLOTS * slot_bytes + _bytes_beside_inbox(shape.num_ranks)
+    return _hint_for(
+        round_trip_bytes(shape, torch.bfloat16.itemsize, shape.num_ranks), shape.num_ranks
+    )
 
 
 def slot_bytes_within(hint: int, num_ranks: int) -> int:
@@ -61,6 +65,13 @@ def slot_bytes_within(hint: int, num_ranks: int) -> int:
 
 
 class Inbox(NamedTuple):
+    """One that isolates has room for a call from each source, at a place that no shape moves.
+
+    Whenever a masked rank's writes land, they then cannot reach what is read.
+    """
+
+    room: int  # For one call's layout.
+    isolates: bool
     slot_bytes: int
     absent: frozenset[int]  # The ranks that were masked when it was made.
     addresses: list[int]  # Of each rank's.
@@ -73,28 +84,35 @@ class Inboxes:
         self._launcher, self._topology = launcher, topology
         self._inboxes: list[Inbox] = []
 
-    def provide(self, call: Call, needed: int, wanted: int, masked: frozenset[int]) -> Inbox:
-        """The oldest inbox with slots of `needed` bytes. Adding one is collective, and waits."""
+    def provide(
+        self, call: Call, needed: int, wanted: int, masked: frozenset[int], isolates: bool
+    ) -> Inbox:
+        """The oldest inbox with room for `needed` bytes. Adding one is collective, and waits."""
         absent = masked - {self._topology.rank}
-        usable = [inbox for inbox in self._inboxes if inbox.absent <= absent]
+        usable = [
+            inbox
+            for inbox in self._inboxes
+            if inbox.absent <= absent and inbox.isolates == isolates
+        ]
         for inbox in usable:
-            if inbox.slot_bytes >= needed:
+            if inbox.room >= needed:
                 return inbox
         if torch.cuda.is_current_stream_capturing():
             raise CapacityError(
                 f"{call.signature.operation} needs more memory, which cannot be shared during a "
                 "CUDA graph capture. Make the same call once on all ranks before capturing, or "
                 "build the group's first Buffer with low_latency_mode=True and a num_rdma_bytes of "
-                f"{_native.INBOX_SLOTS * wanted + _bytes_beside_inbox(self._topology.num_ranks)}."
+                f"{_hint_for(wanted, self._topology.num_ranks)}."
             )
         # Growing by half at least bounds what the earlier inboxes waste.
-        slot_bytes = max([1, wanted, *(inbox.slot_bytes * 3 // 2 for inbox in usable)])
-        inbox = self._add(call._replace(syncs=True), _round_up(slot_bytes, _SLOT_GRAIN), absent)
+        room = max([1, wanted, *(inbox.room * 3 // 2 for inbox in usable)])
+        inbox = self._add(call._replace(syncs=True), _round_up(room, _SLOT_GRAIN), isolates)
         self._inboxes.append(inbox)
         return inbox
 
-    def _add(self, call: Call, slot_bytes: int, absent: frozenset[int]) -> Inbox:
+    def _add(self, call: Call, room: int, isolates: bool) -> Inbox:
         launcher, rank = self._launcher, self._topology.rank
+        slot_bytes = room * self._topology.num_ranks if isolates else room
         addresses, num_bytes = [0] * self._topology.num_ranks, _native.INBOX_SLOTS * slot_bytes
         ours = launcher.endpoint.add_inbox(num_bytes)
         if ours is None:
@@ -114,7 +132,8 @@ class Inboxes:
             launcher.endpoint.drop_last_inbox()  # No peer has mapped it.
             raise
 
-        problem = None
+        problem, members = None, launcher.report.members
+        absent = frozenset(peer for peer in range(len(addresses)) if not members >> peer & 1)
         for peer in set(range(len(addresses))) - absent - {rank}:
             try:
                 theirs = bytes.fromhex(launcher.report.reason(peer).decode())
@@ -122,7 +141,11 @@ class Inboxes:
             except _native.CudaError as error:
                 problem = CapacityError(f"it cannot map the inbox of rank {peer}: {error}.")
         launcher.announce(call, problem)
-        return Inbox(slot_bytes, absent, addresses)
+        return Inbox(room, isolates, slot_bytes, absent, addresses)
+
+
+def _hint_for(room: int, num_ranks: int) -> int:
+    return _native.INBOX_SLOTS * _round_up(room, _SLOT_GRAIN) + _bytes_beside_inbox(num_ranks)
 
 
 def _bytes_beside_inbox(num_ranks: int) -> int:

@@ -2,8 +2,6 @@
 
 import atexit
 import itertools
-import logging
-import threading
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -11,14 +9,13 @@ from functools import partial
 
 import torch
 
-from deep_ep_reference import Call, EPError, PeerTimeout, Topology, verdict
+from deep_ep_reference import Call, EPError, Ledger, Topology, verdict
 
 from . import _native, reports
 from .compiler import PROGRAMS
+from .gauges import ReportGauges
 
-logger = logging.getLogger("deep_ep_fast")
-
-_SLICE_SECONDS = 0.05  # Between looks at Ctrl-C, and between the watcher's looks at the report.
+_SLICE_SECONDS = 0.05  # Between looks at Ctrl-C.
 _GRACE_SECONDS = 2.0  # Lets a kernel's own timeout come first: it knows who is missing.
 
 KernelArgs = _native.LayoutArgs | _native.AnnounceArgs | _native.PlanArgs | _native.MoveArgs
@@ -44,15 +41,14 @@ class Launcher:
         self.current_stream = partial(torch._C._cuda_getCurrentRawStream, device.index)
         self._questions = itertools.count(1)
         self._failure: EPError | None = None
-        self._failure_lock = threading.RLock()
-        self._released = threading.Event()
-        self._report: _native.Report | None = endpoint.report
-        threading.Thread(target=self._watch, name="deep-ep-fast watcher", daemon=True).start()
+        self.gauges = ReportGauges(endpoint, topology.num_ranks)
+        self.tag = 0  # The journal's, for the call that is being made.
+        self.has_failed_in_replay = False
 
     @property
     def report(self) -> _native.Report:
-        assert self._report is not None, "used after release"
-        return self._report
+        assert self.gauges.report is not None, "used after release"
+        return self.gauges.report
 
     def launch(
         self, kernel: str, args: KernelArgs, blocks: int, threads: int, shared_bytes: int = 0
@@ -61,10 +57,17 @@ class Launcher:
         stream = self.current_stream()
         self.endpoint.launch(self.kernels[kernel], args, blocks, threads, shared_bytes, stream)
 
-    def announce(self, call: Call, refusal: EPError | None, stamp: int = 0, note: str = "") -> None:
+    def announce(
+        self,
+        call: Call,
+        refusal: EPError | None,
+        stamp: int = 0,
+        note: str = "",
+        ends_call: bool = False,
+    ) -> None:
         """With a stamp, `report.reason(rank)` then holds each rank's note."""
         args = _native.AnnounceArgs()
-        args.stamp = stamp
+        args.stamp, args.ends_call = stamp, ends_call
         if refusal is None:
             args.tell(note.encode())
         else:
@@ -77,7 +80,7 @@ class Launcher:
     ) -> int:
         """Launch a kernel of one block that answers the host. Returns what `await_answer` takes."""
         question = next(self._questions)
-        args.call = describe(call, question)
+        args.call = describe(call, self.tag, question)
         self.launch(kernel, args, 1, threads)
         return question
 
@@ -86,7 +89,7 @@ class Launcher:
         if not self.endpoint.await_answer(question, _SLICE_SECONDS):
             self._wait(lambda: self.endpoint.await_answer(question, _SLICE_SECONDS), timeout)
         report = self.report
-        if report.failure or report.rejection:
+        if report.rejection or self.endpoint.has_failed():
             raise self.failure() or reports.rejection(report)
 
     def drain(self, timeout: float) -> None:
@@ -96,22 +99,33 @@ class Launcher:
 
     def reset(self, epoch: int, inbox_epoch: int, timeout: float) -> None:
         """Start afresh. No rank may have a kernel running, or launch one before all are reset."""
-        with self._failure_lock:
+        with self.gauges.lock:
             self.endpoint.reset(epoch, inbox_epoch)
         self.drain(timeout)
 
     def forget_failure(self) -> None:
-        self._failure = None
+        with self.gauges.lock:
+            self._failure, self.has_failed_in_replay = None, False
+
+    def ledger(self) -> Ledger:
+        num_ranks, raw = self._topology.num_ranks, self.endpoint.ledger()
+        ledger = Ledger(num_ranks)
+        ledger.calls.update(dict(zip(reports.OPERATIONS, raw.calls, strict=False)))
+        ledger.bytes_sent, ledger.waited_ns = raw.bytes_sent[:num_ranks], raw.waited_ns[:num_ranks]
+        return ledger
 
     def failure(self) -> EPError | None:
         if self._failure is None and self.endpoint.has_failed():
-            with self._failure_lock:
-                if self._report is not None and self._report.failure:
-                    self._fail(reports.lasting_error(self._report, self._topology.num_ranks))
+            with self.gauges.lock:
+                report = self.gauges.report
+                if report is not None and self._failure is None and self.endpoint.has_failed():
+                    self.has_failed_in_replay = report.failed_tag >> _native.SITE_BITS == 0
+                    self._failure = reports.lasting_error(report, self._topology.num_ranks)
         return self._failure
 
     def abandon(self, error: EPError) -> None:
-        self._fail(error)
+        with self.gauges.lock:
+            self._failure = self._failure or error
         self.endpoint.set_abort()  # For a kernel that waits. If none does, another tells the peers.
         if not torch.cuda.is_current_stream_capturing():
             args = _native.AnnounceArgs()
@@ -120,16 +134,9 @@ class Launcher:
                 self.launch("announce", args, 1, 32)
 
     def release(self) -> None:
-        with self._failure_lock:
-            self._report = None
-        self._released.set()
+        with self.gauges.lock:
+            self.gauges.report = None
         self.endpoint.release()
-
-    def _fail(self, error: EPError) -> None:
-        with self._failure_lock:
-            if self._failure is None:
-                self._failure = error
-                logger.error("%s: %s", type(error).__name__, error)
 
     def _wait(self, is_done: Callable[[], bool], timeout: float) -> None:
         """A waiting kernel has its own deadline. This one is for a GPU that never gets to it."""
@@ -138,22 +145,15 @@ class Launcher:
             if self.report.heartbeat != heartbeat:
                 heartbeat, since = self.report.heartbeat, time.monotonic()
             elif time.monotonic() - since > timeout + _GRACE_SECONDS:
-                rank = self._topology.rank
-                stuck = PeerTimeout(
-                    f"{verdict.name_ranks([rank])} waited {timeout:g} s for its own GPU, which is "
-                    "busy with earlier work. Look for a collective that not all ranks have joined.",
-                    [rank],
-                )
+                stuck = verdict.stuck_gpu(self._topology.rank, timeout)
                 self.abandon(stuck)
                 raise stuck
 
-    def _watch(self) -> None:
-        """Logs a failure at once, also when no further call is made or only graphs are replayed."""
-        while not self._released.wait(_SLICE_SECONDS):
-            self.failure()
 
-
-def describe(call: Call, question: int = 0) -> _native.Call:
+def describe(call: Call, tag: int, question: int = 0) -> _native.Call:
     signature = reports.encode(call.signature)
     syncs = call.syncs and question != 0
-    return _native.Call(signature, int(call.timeout * 1e9), question, syncs, call.is_low_latency)
+    timeout_ns, operation = int(call.timeout * 1e9), reports.OPERATIONS.index(call.signature[0])
+    return _native.Call(
+        signature, timeout_ns, question, tag, syncs, call.is_low_latency, call.masks, operation
+    )

@@ -51,15 +51,15 @@ class LowLatency:
         self._inboxes = inbox.Inboxes(launcher, topology)
         self.prepared: dict[Call, Prepared] = {}
         self.repeats: dict[object, Prepared] = {}  # The same, by whatever a front end finds faster.
-        self._masked: frozenset[int] = frozenset()
+        self._masked: frozenset[int] = frozenset()  # As far as the host knows. Timeouts mask too.
         self._first_epoch = 0
         self._cells = HookCells()
 
-    def reserve(self, hint: int, call: Call) -> None:
+    def reserve(self, hint: int, call: Call, isolates: bool) -> None:
         """Collective. A hint that cannot be met is no error: calls then take what they need."""
         if slot_bytes := inbox.slot_bytes_within(hint, self._topology.num_ranks):
             try:
-                self._inboxes.provide(call, slot_bytes, slot_bytes, frozenset())
+                self._inboxes.provide(call, slot_bytes, slot_bytes, frozenset(), isolates)
             except CapacityError as error:
                 logger.info("num_rdma_bytes is not reserved: %s", error)
 
@@ -75,6 +75,7 @@ class LowLatency:
         prepared = self.prepared.get(call) or self._prepare(call)
         rows, scales, counts, plan, receive = prepared.dispatch(
             self._launcher.current_stream(),
+            self._launcher.tag,
             x.data_ptr(),
             topk_idx.data_ptr(),
             x.shape[0],
@@ -98,6 +99,7 @@ class LowLatency:
         prepared = self.prepared.get(call) or self._prepare(call)
         return prepared.combine(
             self._launcher.current_stream(),
+            self._launcher.tag,
             x.data_ptr(),
             topk_idx.data_ptr(),
             topk_weights.data_ptr(),
@@ -108,26 +110,32 @@ class LowLatency:
             defers,
         )
 
-    def set_masked(self, ranks: frozenset[int], restarts: bool = False) -> None:
-        self._masked = ranks
+    def set_masked(self, rank: int, is_masked: bool) -> None:
+        self._masked = self._masked | {rank} if is_masked else self._masked - {rank}
         self._forget_calls()
-        if restarts:
-            slots = _native.INBOX_SLOTS
-            self._first_epoch = (self._first_epoch // slots * slots + _RESTART_EPOCHS) % _EPOCHS
-        self._launch_mask(0, restarts)
+        self._launch_mask(to_mask=is_masked << rank, to_unmask=(not is_masked) << rank)
+
+    def restart(self, handshake_epoch: int) -> None:
+        slots = _native.INBOX_SLOTS
+        self._first_epoch = (self._first_epoch // slots * slots + _RESTART_EPOCHS) % _EPOCHS
+        self._masked = frozenset()
+        self._forget_calls()
+        everyone = (1 << self._topology.num_ranks) - 1
+        self._launch_mask(to_unmask=everyone, epochs=(handshake_epoch, self._first_epoch))
 
     def query_masked(self, status: Tensor) -> None:
-        self._launch_mask(status.data_ptr(), restarts=False)
+        self._launch_mask(status.data_ptr())
 
-    def _launch_mask(self, status: int, restarts: bool) -> None:
-        launcher, masked = self._launcher, sum(1 << rank for rank in self._masked)
+    def _launch_mask(
+        self,
+        status: int = 0,
+        to_mask: int = 0,
+        to_unmask: int = 0,
+        epochs: tuple[int, int] | None = None,
+    ) -> None:
+        launcher = self._launcher
         launcher.endpoint.launch_mask(
-            launcher.kernels["mask"],
-            status,
-            self._first_epoch,
-            restarts,
-            masked,
-            launcher.current_stream(),
+            launcher.kernels["mask"], status, to_mask, to_unmask, epochs, launcher.current_stream()
         )
 
     def _forget_calls(self) -> None:
@@ -141,13 +149,15 @@ class LowLatency:
         assert row_type is not None
         shape = expert_shape(call, self._topology.num_ranks)
         is_dispatch = operation == LOW_LATENCY_DISPATCH
+        sources = 1 if call.masks else shape.num_ranks
         layout = (
-            inbox.dispatch_layout(shape, row_type.itemsize, cast)
+            inbox.dispatch_layout(shape, row_type.itemsize, cast, sources)
             if is_dispatch
             else inbox.combine_layout(shape, row_type.itemsize)
         )
-        wanted = inbox.round_trip_bytes(shape, row_type.itemsize)
-        memory = self._inboxes.provide(call, layout.num_bytes, wanted, self._masked)
+        wanted = inbox.round_trip_bytes(shape, row_type.itemsize, sources)
+        memory = self._inboxes.provide(call, layout.num_bytes, wanted, self._masked, call.masks)
+        self._masked |= memory.absent
 
         num_experts, parts = call.signature.num_experts, expert_plan.parts(shape)
         native = _native.ExchangeShape(
@@ -157,7 +167,9 @@ class LowLatency:
             list(Cast).index(cast),
         )
         _, native.max_tokens, native.hidden, native.experts_per_rank, native.topk = shape
-        native.row_bytes, native.row_stride, native.routes_offset, native.rows_offset, _ = layout
+        native.row_bytes, native.row_stride, native.routes_offset, native.rows_offset = layout[:4]
+        pitches = (memory.room,) * 3 if memory.isolates else layout.pitches
+        native.counts_pitch, native.routes_pitch, native.rows_pitch = pitches
         native.slot_bytes = memory.slot_bytes
         native.scale_words = fp8.scale_words(shape.hidden, cast)
         native.tile_words = min(
@@ -166,10 +178,9 @@ class LowLatency:
         exchange = _native.Exchange(
             self._launcher.endpoint,
             self._launcher.kernels[operation],
-            describe(call),
+            describe(call, 0),
             native,
             self._geometry.max_blocks,
-            _native.EXCHANGE_THREADS,
             4 * num_experts * (1 + native.tile_words) if is_dispatch else 0,
             self._geometry.starts_early,
         )

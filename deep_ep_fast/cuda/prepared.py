@@ -11,6 +11,7 @@ from torch import Tensor
 
 from deep_ep_reference import Call, Cast, ExpertPlan, ExpertShape, Receive, expert_plan, fp8
 
+from ..diagnosis.journal import KnownSite
 from . import _native
 
 Vectors = tuple[int, ...] | None  # The address, stride and element size of each tally.
@@ -33,7 +34,7 @@ class HookCells:
 
 
 class Prepared:
-    """Its methods take the addresses of dense tensors, and the current stream."""
+    """Its methods take the addresses of dense tensors, the current stream and the journal's tag."""
 
     def __init__(
         self,
@@ -44,6 +45,8 @@ class Prepared:
         device: torch.device,
     ) -> None:
         self.call, self._shape, self._launch, self._cells = call, shape, exchange.launch, cells
+        self.sites: dict[tuple[int, int], KnownSite] = {}  # For front ends to look up quickly.
+        self.was_captured = False  # Of the last call.
         self._device, self._index = device, device.index
         self._row_type, cast = call.signature.row_type, call.signature.cast
         num_local, capacity, hidden = shape.rows
@@ -58,6 +61,7 @@ class Prepared:
     def dispatch(
         self,
         stream: int,
+        tag: int,
         x: int,
         topk_idx: int,
         num_tokens: int,
@@ -81,13 +85,14 @@ class Prepared:
         )
         plan = ExpertPlan(self._shape, num_tokens, words)
         if defers:
-            return rows, scales, counts, plan, self._send(stream, tensors, vectors)
-        self._launch(stream, True, True, 0, tensors, vectors)
+            return rows, scales, counts, plan, self._send(stream, tag, tensors, vectors)
+        self.was_captured = self._launch(stream, True, True, 0, tag, tensors, vectors)
         return rows, scales, counts, plan, None
 
     def combine(
         self,
         stream: int,
+        tag: int,
         x: int,
         topk_idx: int,
         topk_weights: int,
@@ -100,8 +105,8 @@ class Prepared:
         words = plan.words.data_ptr()
         tensors = (x, topk_idx, topk_weights, words, out, 0, 0, plan.num_tokens, index_bytes)
         if defers:
-            return self._send(stream, tensors, vectors)
-        self._launch(stream, True, True, 0, tensors, vectors)
+            return self._send(stream, tag, tensors, vectors)
+        self.was_captured = self._launch(stream, True, True, 0, tag, tensors, vectors)
         return None
 
     def new_sums(self, num_tokens: int) -> Tensor:
@@ -121,12 +126,12 @@ class Prepared:
     def _empty(self, size: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return torch.empty_strided(size, strides, dtype=dtype, device=self._device)
 
-    def _send(self, stream: int, tensors: tuple[int, ...], vectors: Vectors) -> Receive:
+    def _send(self, stream: int, tag: int, tensors: tuple[int, ...], vectors: Vectors) -> Receive:
         cell = self._cells.take()
-        self._launch(stream, True, False, cell, tensors, vectors)
+        self.was_captured = self._launch(stream, True, False, cell, tag, tensors, vectors)
 
         def receive() -> None:
             current = _bindings._cuda_getCurrentRawStream(self._index)
-            self._launch(current, False, True, cell, tensors, vectors)
+            self._launch(current, False, True, cell, tag, tensors, vectors)
 
         return receive

@@ -6,6 +6,7 @@ from functools import lru_cache
 import torch
 
 from deep_ep_reference import (
+    LOW_LATENCY_BARRIER,
     LOW_LATENCY_COMBINE,
     LOW_LATENCY_DISPATCH,
     CapacityError,
@@ -15,6 +16,7 @@ from deep_ep_reference import (
     verdict,
 )
 
+from ..policy import LABELS
 from . import _native
 from ._native import FailureKind, Objection
 
@@ -25,6 +27,7 @@ OPERATIONS = (
     "combine",
     LOW_LATENCY_DISPATCH,
     LOW_LATENCY_COMBINE,
+    LOW_LATENCY_BARRIER,
 )
 
 
@@ -33,7 +36,7 @@ def _code(name: object) -> int:
 
 
 _TYPES = [value for value in vars(torch).values() if isinstance(value, torch.dtype)]
-_NAMES = {_code(name): name for name in (None, "fast", "reference", *OPERATIONS, *Cast, *_TYPES)}
+_NAMES = {_code(name): name for name in (None, *LABELS, *OPERATIONS, *Cast, *_TYPES)}
 
 
 @lru_cache(maxsize=1024)
@@ -45,7 +48,7 @@ def encode(signature: Signature) -> tuple[int, ...]:
 def lasting_error(report: _native.Report, num_ranks: int) -> EPError:
     """The meaning of `report.failure`; csrc/protocol.h gives its bits."""
     failure = report.failure
-    kind, declarer = FailureKind(failure >> 40), failure >> 32 & 0xFF
+    kind, declarer = FailureKind(failure >> 40 & 0xFF), failure >> 32 & 0xFF
     operation = str(_NAMES.get(report.operation))
     if kind == FailureKind.REJECTED:
         return rejection(report)

@@ -6,8 +6,10 @@ from typing import Any
 import torch
 
 from deep_ep_reference import BackendUnavailable, Call, RollCall, Signature, Topology, verdict
+from deep_ep_reference.waiting import Overdue, within
 
 from .. import settings
+from ..policy import Policy
 from . import _native, compiler, geometry, peers
 from .arena import Arena
 from .backend import CudaBackend
@@ -15,13 +17,15 @@ from .launcher import Launcher
 
 _HOPPER = 90
 _EARLY_STARTS_IN_GRAPHS = 12030  # A driver version.
+_STAGE_GRACE_SECONDS = 3.0  # Lets a kernel's or a peer's timeout come first.
+_COMPILE_SECONDS = 120.0  # At least: compiling is work, and no wait.
 
 
 def start_cuda_backend(
     roll: RollCall,
     topology: Topology,
-    stream: torch.cuda.Stream | None,
-    timeout: float,
+    find_stream: Callable[[], torch.cuda.Stream],
+    policy: Policy,
     low_latency_bytes: int,
 ) -> CudaBackend:
     """Collective. Raises the same `BackendUnavailable` on all ranks if any of them cannot start."""
@@ -33,9 +37,9 @@ def start_cuda_backend(
         raise BackendUnavailable(
             f"the kernels serve up to {_native.MAX_PEERS} ranks a node, not {topology.num_ranks}."
         )
-    startup = _Startup(roll, topology, stream, timeout)
+    startup = _Startup(roll, topology, policy)
     try:
-        return startup.run(low_latency_bytes)
+        return startup.run(find_stream, low_latency_bytes)
     except BaseException:
         startup.undo()
         raise
@@ -46,33 +50,63 @@ def architecture_of(device: torch.device) -> int:
     return 10 * major + minor
 
 
+def _in_plain_words(error: Exception) -> str:
+    if "out of memory" in str(error).lower().replace("_", " "):
+        return (
+            f"its GPU is out of memory ({verdict.first_line(error)}). Build the Buffer before the "
+            "model and its caches fill the GPU, or leave about 100 MiB free."
+        )
+    return str(error) or type(error).__name__
+
+
 class _Startup:
-    def __init__(
-        self, roll: RollCall, topology: Topology, stream: torch.cuda.Stream | None, timeout: float
-    ) -> None:
-        self._roll, self._topology, self._stream, self._timeout = roll, topology, stream, timeout
-        self._greeting = Call(Signature("start-up", "fast"), timeout, syncs=True)
+    def __init__(self, roll: RollCall, topology: Topology, policy: Policy) -> None:
+        self._roll, self._topology, self._timeout = roll, topology, policy.timeout
+        self._isolates = policy.masks
+        self._greeting = Call(Signature("start-up", "fast"), policy.timeout, syncs=True)
         self._releases: list[Callable[[], None]] = []
 
-    def run(self, low_latency_bytes: int) -> CudaBackend:
-        self._gpus = self._stage("finding the GPU", self._find_gpu)
-        self._stage("compiling the kernels", self._compile)
+    def run(
+        self, find_stream: Callable[[], torch.cuda.Stream], low_latency_bytes: int
+    ) -> CudaBackend:
+        # On this thread, whose current device it is.
+        self._gpus = self._agree("finding the GPU", lambda: self._find_gpu(find_stream))
+        self._stage("compiling the kernels", self._compile, _COMPILE_SECONDS)
         self._regions = self._stage("allocating shared memory", self._allocate)
         self._stage("mapping the peers' memory", self._connect)
         self._stage("the first exchange", self._greet)
         hint = max(self._roll.gather("start-up (size hints)", low_latency_bytes, self._timeout))
-        self._backend.low_latency.reserve(hint, self._greeting)
+        self._backend.low_latency.reserve(hint, self._greeting, self._isolates)
         return self._backend
 
     def undo(self) -> None:
         for release in reversed(self._releases):
             release()
 
-    def _stage(self, name: str, action: Callable[[], Any]) -> list[Any]:
+    def _stage(self, name: str, action: Callable[[], Any], seconds: float = 0) -> list[Any]:
+        """The action runs on a thread, since calls into the driver have no deadline."""
+
+        def act() -> Any:
+            with torch.cuda.device(self._device):
+                return action()
+
+        def act_in_time() -> Any:
+            try:
+                return within(max(seconds, self._timeout + _STAGE_GRACE_SECONDS), act)
+            except Overdue:
+                self._releases = []  # The thread may still use it all.
+                raise BackendUnavailable(
+                    "it does not end. Look for a GPU that is stuck, with nvidia-smi and dmesg, and "
+                    "for a file system that hangs under DEEP_EP_FAST_CACHE_DIR."
+                ) from None
+
+        return self._agree(name, act_in_time)
+
+    def _agree(self, name: str, action: Callable[[], Any]) -> list[Any]:
         try:
             outcome = [action(), None]
         except Exception as error:
-            outcome = [None, str(error) or type(error).__name__]
+            outcome = [None, _in_plain_words(error)]
         outcomes = self._roll.gather(f"start-up ({name})", outcome, self._timeout)
         problems = {rank: problem for rank, (_, problem) in enumerate(outcomes) if problem}
         if problems:
@@ -81,11 +115,12 @@ class _Startup:
             raise BackendUnavailable(f"{name} failed on {ranks}: {first}")
         return [result for result, _ in outcomes]
 
-    def _find_gpu(self) -> str:
+    def _find_gpu(self, find_stream: Callable[[], torch.cuda.Stream]) -> str:
         """By UUID: device numbers mean nothing across processes."""
-        if self._stream is None:
+        if not torch.cuda.is_available():
             raise BackendUnavailable("torch sees no CUDA GPU.")
-        self._device, self._raw_stream = self._stream.device, self._stream.cuda_stream
+        stream = find_stream()
+        self._device, self._raw_stream = stream.device, stream.cuda_stream
         return _native.device_uuid(self._device.index)
 
     def _compile(self) -> None:

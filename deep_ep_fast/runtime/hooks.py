@@ -26,9 +26,12 @@ class HookWindow(deque[PendingReceive | None]):
     def __init__(self) -> None:
         super().__init__([None] * MAX_OUTSTANDING, MAX_OUTSTANDING)
 
-    def check_room(self) -> None:
+    def has_room(self) -> bool:
         oldest = self[0]
-        if oldest is not None and oldest.receive is not None:
+        return oldest is None or oldest.receive is None
+
+    def check_room(self) -> None:
+        if (oldest := self[0]) is not None and not self.has_room():
             raise CapacityError(
                 f"the hook of the {oldest.operation} made {MAX_OUTSTANDING} calls ago is still "
                 f"outstanding, and only those of the last {MAX_OUTSTANDING} calls may be. "

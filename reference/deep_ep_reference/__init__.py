@@ -15,6 +15,7 @@ from .errors import (
 )
 from .expert_plan import ExpertPlan, ExpertShape
 from .interface import (
+    LOW_LATENCY_BARRIER,
     LOW_LATENCY_COMBINE,
     LOW_LATENCY_DISPATCH,
     Backend,
@@ -30,10 +31,13 @@ from .interface import (
     Signature,
     Tallies,
     Topology,
+    Transport,
 )
+from .progress import Ledger, Progress
 from .rollcall import RollCall
 
 __all__ = [
+    "LOW_LATENCY_BARRIER",
     "LOW_LATENCY_COMBINE",
     "LOW_LATENCY_DISPATCH",
     "ArgumentError",
@@ -49,9 +53,11 @@ __all__ = [
     "ExpertRows",
     "ExpertShape",
     "Layout",
+    "Ledger",
     "Payload",
     "PeerTimeout",
     "Plan",
+    "Progress",
     "RankMismatch",
     "Receive",
     "ReferenceBackend",
@@ -60,4 +66,5 @@ __all__ = [
     "Signature",
     "Tallies",
     "Topology",
+    "Transport",
 ]

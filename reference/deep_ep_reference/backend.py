@@ -1,6 +1,8 @@
 """The specification: what layout, plan, scatter and gather compute, down to the bit."""
 
 from collections.abc import Sequence
+from functools import partial
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -22,17 +24,18 @@ from .interface import (
     Tallies,
     Topology,
 )
-from .tensors import allocate_fields, as_bytes, field_types
+from .rollcall import RollCall
+from .tensors import RowType, allocate_fields, as_bytes, field_types
 
 
 class ReferenceBackend:
-    """Implements `Backend` on any process group. Every step waits for its own end."""
+    """Implements `Transport` on any process group. Every step waits for its own end."""
 
     name = "reference"
 
-    def __init__(self, group: dist.ProcessGroup, topology: Topology) -> None:
+    def __init__(self, group: dist.ProcessGroup, topology: Topology, roll: RollCall) -> None:
         self._topology = topology
-        self._exchange = Exchange(group, topology)
+        self._exchange = Exchange(group, topology, roll)
 
     def layout(self, topk_idx: Tensor, num_experts: int) -> Layout:
         num_ranks, nodes = self._topology.num_ranks, self._topology.nodes
@@ -49,19 +52,20 @@ class ReferenceBackend:
         return Layout(in_rank.sum(0).int(), per_node, per_expert, in_rank)
 
     def dispatch(self, call: Call, routing: Routing, payload: Payload) -> Dispatched:
+        self._exchange.await_stream(call, payload.rows.device)
         plan, counts = self._plan(call, routing)
         return Dispatched(plan, counts, self.scatter(call._replace(syncs=False), plan, payload))
 
     def _plan(self, call: Call, routing: Routing) -> tuple[Plan, list[int]]:
         rank, num_ranks = self._topology.rank, self._topology.num_ranks
         in_rank, per_expert, topk_idx, fixed_rows = routing
-        self._exchange.agree(call, refusal=verdict.find_bad_id(topk_idx, len(per_expert)))
 
         # Each rank tells every other its tokens per rank, and its slots for that rank's experts.
         per_rank = in_rank.sum(0).int().expand(num_ranks, -1)
         told = torch.cat([per_rank, per_expert.view(num_ranks, -1)], dim=1)
         heard = torch.empty_like(told)
-        self._exchange.move(call, told, [1] * num_ranks, [1] * num_ranks, heard)
+        self._exchange.agree(call, refusal=verdict.find_bad_id(topk_idx, len(per_expert)))
+        self._exchange.move(call, [(told, heard)], [1] * num_ranks, [1] * num_ranks)
         rank_prefix = heard[:, :num_ranks].cumsum(0).int()
 
         num_rows = int(rank_prefix[-1, rank])
@@ -76,6 +80,7 @@ class ReferenceBackend:
         return plan, heard[:, num_ranks:].sum(0).tolist() if call.syncs else []
 
     def scatter(self, call: Call, plan: Plan, payload: Payload) -> Payload:
+        self._exchange.await_stream(call, payload.rows.device)
         tokens, sent, received = _routes(plan)
         outgoing = [
             None if field is None else as_bytes(field).index_select(0, tokens) for field in payload
@@ -97,6 +102,7 @@ class ReferenceBackend:
         return results
 
     def gather(self, call: Call, plan: Plan, payload: Payload, biases: Sequence[Tensor]) -> Payload:
+        self._exchange.await_stream(call, payload.rows.device)
         tokens, sent, received = _routes(plan)
         outgoing = [None if field is None else field[: sum(received)] for field in payload]
         returned = _like(payload, len(tokens))
@@ -114,8 +120,10 @@ class ReferenceBackend:
     def dispatch_to_experts(
         self, call: Call, x: Tensor, topk_idx: Tensor, tallies: Tallies, defers: bool
     ) -> tuple[ExpertRows, Receive | None]:
-        received = low_latency.dispatch(self._exchange, call, x, topk_idx, tallies)
-        return received, low_latency.finished(x.device) if defers else None
+        exchange = self._exchange
+        exchange.await_stream(call, x.device)
+        step = partial(low_latency.dispatch, exchange, call, x, topk_idx, tallies)
+        return exchange.perform(step), low_latency.finished(x.device) if defers else None
 
     def combine_from_experts(
         self,
@@ -128,17 +136,27 @@ class ReferenceBackend:
         tallies: Tallies,
         defers: bool,
     ) -> Receive | None:
-        low_latency.combine(self._exchange, call, plan, x, topk_idx, topk_weights, out, tallies)
+        exchange, tensors = self._exchange, (x, topk_idx, topk_weights, out)
+        exchange.await_stream(call, x.device)
+        exchange.perform(partial(low_latency.combine, exchange, call, plan, *tensors, tallies))
         return low_latency.finished(x.device) if defers else None
 
-    def set_masked(self, ranks: frozenset[int], restarts: bool = False) -> None:
-        self._exchange.masked = ranks
+    def set_masked(self, rank: int, is_masked: bool) -> None:
+        masked = self._exchange.masked
+        self._exchange.masked = masked | {rank} if is_masked else masked - {rank}
+
+    def restart(self) -> None:
+        self._exchange.restart()
 
     def query_masked(self, status: Tensor) -> None:
         status.zero_()[sorted(self._exchange.masked)] = 1
 
     def announce(self, call: Call, refusal: EPError | None) -> None:
-        self._exchange.agree(call, refusal=refusal)
+        self._exchange.perform(partial(self._exchange.agree, call, refusal=refusal))
+
+    def poll(self, call: Call, note: Any) -> dict[int, Any]:
+        """The note of each rank that takes part in `call`. It must be what JSON can carry."""
+        return self._exchange.perform(partial(self._exchange.agree, call, note=note))
 
     def abandon(self, error: EPError) -> None:
         self._exchange.fail(error)
@@ -156,10 +174,11 @@ class ReferenceBackend:
         received: list[int],
     ) -> None:
         """Callers allocate first, so that a rank that runs out of memory can still say so."""
+        pairs = zip(outgoing, incoming, strict=True)
+        transfers = [(rows, into) for rows, into in pairs if rows is not None and into is not None]
         self._exchange.agree(call, stamp=int(plan.stamp))
-        for rows, into in zip(outgoing, incoming, strict=True):
-            if rows is not None and into is not None:
-                self._exchange.move(call, rows, sent, received, into)
+        self._exchange.move(call, transfers, sent, received)
+        self._exchange.count(call, sent, sum(RowType.of(into).num_bytes for _, into in transfers))
 
 
 def _like(payload: Payload, num_rows: int) -> Payload:

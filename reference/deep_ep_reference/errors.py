@@ -22,6 +22,8 @@ class RankMismatch(EPError):
 class PeerTimeout(EPError):
     """A wait ran out. `missing_ranks` is the sorted list of the group's ranks that were awaited."""
 
+    needs_inquiry = False  # It says only whom a rank awaited, and not yet why.
+
     def __init__(self, message: str, missing_ranks: Iterable[int] = ()) -> None:
         super().__init__(message)
         self.missing_ranks = sorted(missing_ranks)

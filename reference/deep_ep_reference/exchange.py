@@ -1,21 +1,22 @@
 """The reference's two ways to talk: ranks agree on a step, and then move its rows."""
 
-import logging
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
+import torch
 import torch.distributed as dist
-from torch import Tensor
 
 from . import verdict
 from .errors import EPError, PeerTimeout
 from .interface import Call, Topology
+from .progress import HostWait
 from .rollcall import RollCall
-from .wire import StoreWire, Wire, WireBroken
+from .waiting import wait_until
+from .wire import StoreWire, Transfer, Wire, WireBroken
 
-logger = logging.getLogger("deep_ep_fast")
+_SURVIVOR_ROLL_SECONDS = 1.5
 
-_SURVIVOR_ROLL_SECONDS = 2.0
+_Result = TypeVar("_Result")
 
 
 class _Circle(NamedTuple):
@@ -25,16 +26,35 @@ class _Circle(NamedTuple):
     wire: Wire | StoreWire
 
 
+class _Silence(Exception):
+    """A step has masked ranks, and must start again without them."""
+
+
 class Exchange:
     """A low-latency call leaves out the `masked` ranks. The others must have masked the same."""
 
-    def __init__(self, group: dist.ProcessGroup, topology: Topology) -> None:
-        self.topology = topology
-        self.masked: frozenset[int] = frozenset()
+    def __init__(self, group: dist.ProcessGroup, topology: Topology, roll: RollCall) -> None:
+        self.topology, self.progress = topology, roll.progress
         self.failure: EPError | None = None
-        self._store = group.get_group_store()
-        self._all = _Circle(RollCall(self._store, topology.rank, topology.num_ranks), Wire(group))
-        self._circles = {frozenset[int](): self._all}
+        self._start(_Circle(roll, Wire(group)))
+
+    def restart(self) -> None:
+        self._start(self._all._replace(roll=self._all.roll.restarted()))
+
+    def perform(self, step: Callable[[], _Result]) -> _Result:
+        """`step` must change nothing before its last exchange."""
+        while True:
+            try:
+                return step()
+            except _Silence:
+                continue
+
+    def await_stream(self, call: Call, device: torch.device) -> None:
+        """Torch's own waits for the GPU, as in `tolist`, have no deadline."""
+        if device.type == "cuda":
+            earlier = torch.cuda.current_stream(device).record_event()
+            if not wait_until(earlier.query, call.timeout):
+                raise self.fail(verdict.stuck_gpu(self.topology.rank, call.timeout))
 
     def agree(
         self, call: Call, stamp: int = 0, refusal: EPError | None = None, note: Any = None
@@ -46,7 +66,10 @@ class Exchange:
         try:
             answers = roll.gather(call.signature.operation, (ours, note), call.timeout)
         except PeerTimeout as error:
-            raise self.fail(error) from refusal
+            raise self._mask_or_fail(call, error) from refusal
+        last, waited_ns = self.last_wait = roll.last_wait
+        if last != roll.rank:
+            self.progress.ledger.waited_ns[last] += waited_ns
         told = dict(zip(roll.members, answers, strict=True))
         headers = {rank: verdict.Header(*header) for rank, (header, _) in told.items()}
         if (objection := verdict.judge(headers)) is not None:
@@ -56,35 +79,68 @@ class Exchange:
     def new_stamp(self, call: Call) -> int:
         """Names the step last agreed on. Odd, unlike the CUDA backend's stamps."""
         roll = self._circle(call).roll
-        return roll.series << 40 | roll.round << 1 | 1
+        return (roll.series << 40) + (roll.round << 1 | 1)
 
     def move(
-        self, call: Call, rows: Tensor, sent: Sequence[int], received: Sequence[int], into: Tensor
+        self,
+        call: Call,
+        transfers: Sequence[Transfer],
+        sent: Sequence[int],
+        received: Sequence[int],
     ) -> None:
+        """Right after `agree`. Each tensor's rows go to ranks 0, 1, ... in runs of `sent`."""
         operation, (roll, wire) = call.signature.operation, self._circle(call)
+
+        def show_wait(seconds: float) -> None:
+            self.progress.wait = HostWait(operation, [], seconds)
+
         try:
-            wire.all_to_all(rows, sent, received, into, call.timeout)
+            wire.all_to_all(transfers, sent, received, call.timeout, show_wait)
+            self.progress.wait = None
         except WireBroken as cause:
             silent: list[int] = []
+            failed = f"the process group's all-to-all failed ({verdict.first_line(cause)})."
             try:
                 # Ranks that got their rows answer from their next call, which this then refuses.
-                lost = (0, f"the process group's all-to-all failed: {cause}")
-                ours = verdict.Header(verdict.describe(call.signature), False, 0, lost)
+                ours = verdict.Header(verdict.describe(call.signature), False, 0, (0, failed))
                 roll.gather(operation, (ours, None), _SURVIVOR_ROLL_SECONDS)
             except PeerTimeout as timeout:
                 silent = timeout.missing_ranks
             blame = f" No answer since from {verdict.name_ranks(silent)}." if silent else ""
-            message = f"{operation}: the process group's all-to-all failed ({cause}).{blame}"
-            raise self.fail(PeerTimeout(message, silent)) from cause
+            error = verdict.unexplained(f"{operation}: {failed}{blame}", silent)
+            raise self._mask_or_fail(call, error) from cause
+
+    def count(self, call: Call, sent: Sequence[int], row_bytes: int) -> None:
+        if call.is_counted:
+            ledger = self.progress.ledger
+            ledger.calls[call.signature.operation] += 1
+            for peer, rows in enumerate(sent):
+                ledger.bytes_sent[peer] += rows * row_bytes
 
     def fail(self, error: EPError) -> EPError:
         self.failure = error
-        logger.error("%s: %s", type(error).__name__, error)
         return error
+
+    def _start(self, everyone: _Circle) -> None:
+        self.masked: frozenset[int] = frozenset()
+        self.failure = None
+        self.progress.wait = None
+        self._all, self._circles = everyone, {frozenset[int](): everyone}
+
+    def _mask_or_fail(self, call: Call, error: PeerTimeout) -> Exception:
+        silent, rank = set(error.missing_ranks), self.topology.rank
+        if not (call.masks and silent):
+            return self.fail(error)
+        if rank in silent:  # The others have gone on without this one.
+            silent = set(self._circle(call).roll.members) - {rank}
+        self.masked |= silent
+        self.progress.wait = None
+        self.progress.silenced.append((call.signature.operation, sorted(silent)))
+        return _Silence()
 
     def _circle(self, call: Call) -> _Circle:
         absent = self.masked - {self.topology.rank} if call.is_low_latency else frozenset()
         if absent not in self._circles:
             roll = self._all.roll.without(absent)
-            self._circles[absent] = _Circle(roll, StoreWire(self._store, roll.name, roll.rank))
+            self._circles[absent] = _Circle(roll, StoreWire(roll.store, roll.name, roll.rank))
         return self._circles[absent]

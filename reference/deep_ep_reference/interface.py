@@ -18,6 +18,8 @@ from .errors import EPError
 from .expert_plan import ExpertPlan
 
 LOW_LATENCY_DISPATCH, LOW_LATENCY_COMBINE = "low_latency_dispatch", "low_latency_combine"
+LOW_LATENCY_BARRIER = "clean_low_latency_buffer"
+_LOW_LATENCY = (LOW_LATENCY_DISPATCH, LOW_LATENCY_COMBINE, LOW_LATENCY_BARRIER)
 
 
 @dataclass(frozen=True)
@@ -69,10 +71,12 @@ class Call(NamedTuple):
     syncs: bool = False  # The host waits for the verdict, so a bad call need not fail the buffer.
     num_sms: int = 1
     max_staged_rows: int = 0  # A hint: the most rows in flight between two ranks; 0 is no bound.
+    masks: bool = False  # A low-latency call masks a rank that stays silent, and goes on.
+    is_counted: bool = True  # In the ledger.
 
     @property
     def is_low_latency(self) -> bool:
-        return self.signature.operation in (LOW_LATENCY_DISPATCH, LOW_LATENCY_COMBINE)
+        return self.signature.operation in _LOW_LATENCY
 
 
 class Layout(NamedTuple):
@@ -184,17 +188,24 @@ class Backend(Protocol):
     ) -> Receive | None:
         """Fill `out` with the weighted sums of each token's rows. Runs on the current stream."""
 
-    def set_masked(self, ranks: frozenset[int], restarts: bool = False) -> None:
-        """Leave `ranks` out of low-latency calls. Ranks that all restart fall into step again."""
-
-    def query_masked(self, status: Tensor) -> None:
-        """Fill int32 [R] with 1 for each masked rank, and 0 for the others."""
-
     def announce(self, call: Call, refusal: EPError | None) -> None:
         """Take part in a call without moving data. Raises on all ranks if any of them refuses."""
 
     def abandon(self, error: EPError) -> None:
         """Leave the current call unfinished, and fail with `error`. Does not wait."""
 
+
+class Transport(Backend, Protocol):
+    """A backend with a state of its own, rather than one that runs others. No method waits."""
+
+    def set_masked(self, rank: int, is_masked: bool) -> None:
+        """Leave a rank out of low-latency calls, or take it back."""
+
+    def query_masked(self, status: Tensor) -> None:
+        """Fill int32 [R] with 1 for each masked rank, and 0 for the others."""
+
+    def restart(self) -> None:
+        """Forget the masks and any failure. The ranks that do so fall into step again."""
+
     def failure(self) -> EPError | None:
-        """The error that keeps this backend from running, if one is known. Does not wait."""
+        """The error that keeps this backend from running, if one is known."""

@@ -1,6 +1,5 @@
 """The specification of low-latency mode, in which rows are grouped by expert."""
 
-import time
 from collections.abc import Callable, Sequence
 
 import torch
@@ -42,8 +41,8 @@ def dispatch(
     heard = _swap_counts(exchange, call, 0, refusal, sent, tallies.waited)
     received = [max(count, 0) for count in heard]
     incoming = [RowType.of(field).allocate(sum(received), device) for field in fields]
-    for leaving, arriving in zip(outgoing, incoming, strict=True):
-        exchange.move(call, leaving, sent, received, arriving)
+    exchange.move(call, list(zip(outgoing, incoming, strict=True)), sent, received)
+    exchange.count(call, sent, sum(RowType.of(field).num_bytes for field in fields[:-1]))
 
     # Arrivals are ordered by source rank, then token. So is each expert's share of them.
     source_tokens, ids = incoming[-1][:, 0], incoming[-1][:, 1:] - rank * num_local
@@ -111,8 +110,8 @@ def combine(
     heard = _swap_counts(exchange, call, stamp, refusal, sent, tallies.waited)
     received = [max(count, 0) for count in heard]
     rows, slots = (RowType.of(field).allocate(sum(received), x.device) for field in outgoing)
-    for leaving, arriving in zip(outgoing, (rows, slots), strict=True):
-        exchange.move(call, leaving, sent, received, arriving)
+    exchange.move(call, list(zip(outgoing, (rows, slots), strict=True)), sent, received)
+    exchange.count(call, sent, RowType.of(rows).num_bytes)
 
     row_of_slot = slots.new_full((num_tokens, topk), -1)
     row_of_slot.view(-1)[slots] = torch.arange(len(slots), dtype=slots.dtype, device=x.device)
@@ -142,8 +141,9 @@ def _swap_counts(
     waited: Tensor | None,
 ) -> list[int]:
     """Agree on the call. Returns how many rows each rank sends us, and -1 if it is masked."""
-    rank, start = exchange.topology.rank, time.monotonic_ns()
+    rank = exchange.topology.rank
     told = exchange.agree(call, stamp, refusal, sent)
-    if waited is not None:  # A roll call cannot tell who came last.
-        waited[[peer for peer in told if peer != rank]] += time.monotonic_ns() - start
+    last, waited_ns = exchange.last_wait
+    if waited is not None and last != rank:
+        waited[last] += waited_ns
     return [-1 if peer in exchange.masked else told[peer][rank] for peer in range(len(sent))]

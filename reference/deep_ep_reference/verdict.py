@@ -136,11 +136,34 @@ def name_ranks(ranks: Iterable[int]) -> str:
 
 
 def timed_out(operation: str, missing: Sequence[int], seconds: float, waiter: int) -> PeerTimeout:
+    return unexplained(
+        f"{operation}: rank {waiter} waited {seconds:g} s for {name_ranks(missing)}.", missing
+    )
+
+
+def lost_store(operation: str, rank: int, cause: Exception) -> PeerTimeout:
+    return unexplained(
+        f"{operation}: rank {rank} lost the process group's store ({first_line(cause)}). "
+        "The process that hosts it, usually global rank 0, has probably ended or stopped.",
+        [],
+    )
+
+
+def unexplained(message: str, missing: Sequence[int]) -> PeerTimeout:
+    error = PeerTimeout(message, missing)
+    error.needs_inquiry = True
+    return error
+
+
+def first_line(error: object) -> str:
+    return str(error).strip().partition("\n")[0]
+
+
+def stuck_gpu(rank: int, seconds: float) -> PeerTimeout:
     return PeerTimeout(
-        f"{operation}: rank {waiter} waited {seconds:g} s for {name_ranks(missing)}. "
-        "Look there for an exception, a crash or a skipped call. If it is only slow, "
-        "raise `timeout` or DEEP_EP_FAST_TIMEOUT.",
-        missing,
+        f"rank {rank} waited {seconds:g} s for its own GPU, which is busy with earlier work. "
+        "Look for a collective that not all ranks have joined.",
+        [rank],
     )
 
 

@@ -1,21 +1,27 @@
 """Moves rows between ranks through the process group's own all-to-all."""
 
+import ctypes
+import threading
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from functools import partial
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from .errors import EPError
+from .rollcall import STORE_SECONDS
 from .tensors import as_bytes
-from .waiting import wait_until
+from .waiting import Overdue, wait_until, within
 
-# The group's own watchdog may end the process, so it must fire after our deadline has.
-_GROUP_GRACE_SECONDS = 30
+# When gloo's own deadline passes, it closes the caller's group.
+_GROUP_GRACE = timedelta(days=1)
 _STORE_VALUE_BYTES = 4 << 20  # TCPStore takes up to 8 MiB.
+
+Transfer = tuple[Tensor, Tensor]  # The rows that leave, and the tensor whose front they fill.
 
 
 class WireBroken(Exception):
@@ -23,41 +29,49 @@ class WireBroken(Exception):
 
 
 class Wire:
+    """A rank that has agreed to a step issues all of its transfers before it waits for any.
+
+    So the caller's group stays in step after a timeout: they end when the late rank gets to them.
+    """
+
     def __init__(self, group: dist.ProcessGroup) -> None:
         self._group = weakref.ref(group)  # Our resources end with the group, not the reverse.
         self._device = _wire_device(group)
 
     def all_to_all(
         self,
-        sent: Tensor,
+        transfers: Sequence[Transfer],
         send_counts: Sequence[int],
         recv_counts: Sequence[int],
-        into: Tensor,
         timeout: float,
+        meanwhile: Callable[[float], None],
     ) -> None:
-        """Send consecutive runs of `sent`'s rows to ranks 0, 1, ...; fill the front of `into`."""
         group = self._group()
         if group is None:
             raise EPError("the buffer's process group was destroyed.")
-        source, target = as_bytes(sent).to(self._device), as_bytes(into)[: sum(recv_counts)]
-        if source.shape[1] == 0:
-            return
-        landing = target
-        if target.device != self._device:
-            landing = torch.empty_like(target, device=self._device)
+        legs = []
+        for sent, into in transfers:
+            source, target = as_bytes(sent).to(self._device), as_bytes(into)[: sum(recv_counts)]
+            is_direct = target.device == self._device
+            landing = target if is_direct else torch.empty_like(target, device=self._device)
+            if source.shape[1] > 0:
+                legs.append((source, landing, target))
         options = dist.AllToAllOptions()
-        options.timeout = timedelta(seconds=timeout + _GROUP_GRACE_SECONDS)
+        options.timeout = timedelta(seconds=timeout) + _GROUP_GRACE
         try:
-            work = group.alltoall_base(
-                landing, source, list(recv_counts), list(send_counts), options
-            )
-            if not wait_until(work.is_completed, timeout):
+            works = [
+                group.alltoall_base(landing, source, list(recv_counts), list(send_counts), options)
+                for source, landing, _ in legs
+            ]
+            if not wait_until(lambda: _have_ended(works), timeout, meanwhile):
                 raise WireBroken(f"no end after {timeout:g} s")
-            work.wait()
-        except RuntimeError as error:
+        except (RuntimeError, WireBroken) as error:
+            # A group's destructor waits for its transfers, and nothing may block at exit.
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(group._get_backend(self._device)))
             raise WireBroken(str(error)) from error
-        if landing is not target:
-            target.copy_(landing)
+        for _, landing, target in legs:
+            if landing is not target:
+                target.copy_(landing)
 
 
 class StoreWire:
@@ -65,36 +79,57 @@ class StoreWire:
 
     def __init__(self, store: dist.Store, name: str, rank: int) -> None:
         self._store, self._name, self._rank = store, name, rank
-        self._transfers = 0
+        self._steps = 0
 
     def all_to_all(
         self,
-        sent: Tensor,
+        transfers: Sequence[Transfer],
         send_counts: Sequence[int],
         recv_counts: Sequence[int],
-        into: Tensor,
         timeout: float,
+        meanwhile: Callable[[float], None],
     ) -> None:
-        self._transfers += 1
-        try:
+        self._steps += 1
+        store, cancel = self._store, threading.Event()
+        leaving: dict[str, Tensor] = {}
+        arriving: dict[str, Tensor] = {}
+        for field, (sent, into) in enumerate(transfers):
             for peer, rows in enumerate(as_bytes(sent).cpu().split(list(send_counts))):
-                for key, piece in self._pieces(self._rank, peer, rows):
-                    self._store.set(key, piece.numpy().tobytes())  # type: ignore[arg-type]
+                leaving.update(self._pieces(field, self._rank, peer, rows))
             for peer, rows in enumerate(as_bytes(into).split(list(recv_counts))):
-                for key, piece in self._pieces(peer, self._rank, rows):
-                    if not wait_until(partial(self._store.check, [key]), timeout):
-                        raise WireBroken(f"no end after {timeout:g} s")
-                    piece.copy_(
-                        torch.frombuffer(bytearray(self._store.get(key)), dtype=torch.uint8)
-                    )
-                    self._store.delete_key(key)
-        except dist.DistError as error:
+                arriving.update(self._pieces(field, peer, self._rank, rows))
+
+        def take(key: str) -> bytes:
+            if not wait_until(lambda: cancel.is_set() or store.check([key]), timeout, meanwhile):
+                raise WireBroken(f"no end after {timeout:g} s")
+            data = b"" if cancel.is_set() else store.get(key)
+            store.delete_key(key)
+            return data
+
+        bounded = partial(within, timeout + STORE_SECONDS, cancel=cancel)
+        try:
+            for key, piece in leaving.items():
+                value: Any = piece.numpy().tobytes()
+                bounded(partial(store.set, key, value))
+            for key, piece in arriving.items():
+                data = bytearray(bounded(partial(take, key)))
+                piece.copy_(torch.frombuffer(data, dtype=torch.uint8))
+        except (dist.DistError, Overdue) as error:
             raise WireBroken(str(error)) from error
 
-    def _pieces(self, source: int, target: int, rows: Tensor) -> Iterator[tuple[str, Tensor]]:
+    def _pieces(
+        self, field: int, source: int, target: int, rows: Tensor
+    ) -> Iterator[tuple[str, Tensor]]:
         for start in range(0, rows.numel(), _STORE_VALUE_BYTES):
-            key = f"{self._name}/rows/{self._transfers}/{source}/{target}/{start}"
+            key = f"{self._name}/rows/{self._steps}/{field}/{source}/{target}/{start}"
             yield key, rows.view(-1)[start : start + _STORE_VALUE_BYTES]
+
+
+def _have_ended(works: list[dist.Work]) -> bool:
+    """Takes the ended ones out, and raises what they failed with."""
+    while works and works[0].is_completed():
+        works.pop(0).wait()
+    return not works
 
 
 def _wire_device(group: dist.ProcessGroup) -> torch.device:

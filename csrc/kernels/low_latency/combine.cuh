@@ -51,7 +51,7 @@ class Combine {
         term.owner_bit = 1u << owner;
         term.row = owner == step.node.rank && !step.args.work.stages_own_rows
                        ? step.args.x + u64{min(own_row, step.num_rows() - 1)} * shape.row_bytes
-                       : step.staged_row(step.node.rank, asked_by);
+                       : step.staged_row(owner, step.node.rank, asked_by);
       } else if (id != -1) {
         atomicMin(&bad_slot, slot);
       }
@@ -59,6 +59,9 @@ class Combine {
     }
     __syncthreads();
     if (warp_id() == 0) step.publish(stamp, num_routes, bad_slot, stamp != 0);
+    if (warp_id() == 1 && step.is_live(lane_id()) && num_routes > 0) {
+      count_bytes_sent(step.node, u64(num_routes) * shape.row_bytes);
+    }
   }
 
   static __device__ void send(const Step& step, i32 num_routes, Worker worker) {
@@ -70,8 +73,8 @@ class Combine {
           step.in_plan<Route>(shape.plan.routes)[u64{rank} * step.max_slots() + index];
       const u32 begin = part * step.args.work.part_bytes;
       source = step.args.x + u64{route.row} * shape.row_bytes + begin;
-      target = step.staged_row(rank, route.slot) + begin;
-      bytes = route.row < step.num_rows() && route.slot < step.max_slots()
+      target = step.staged_row(step.node.rank, rank, route.slot) + begin;
+      bytes = step.is_live(rank) && route.row < step.num_rows() && route.slot < step.max_slots()
                   ? part_length(step.args, part)
                   : 0;
     };
@@ -103,7 +106,9 @@ class Combine {
   }
 
  private:
-  static __device__ Term* terms(const Step& step) { return at<Term>(step.inbox(step.node.rank)); }
+  static __device__ Term* terms(const Step& step) {
+    return at<Term>(step.inbox(step.node.rank) + step.node.rank * step.shape.counts_pitch);
+  }
 
   static __device__ u32 rows_to_send(const Node& node, const ExchangeArgs& args, i32 num_routes) {
     if (lane_id() == node.rank && !args.work.stages_own_rows) return 0;

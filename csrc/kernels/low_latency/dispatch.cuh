@@ -47,7 +47,6 @@ class Dispatch {
   static __device__ void prepare(const Step& step) {
     constexpr int kBatch = 4;  // Their loads are in flight together.
     const u32 num_local = step.shape.experts_per_rank, num_ranks = step.node.num_ranks;
-    const u32* counts = counts_from(step, 0, step.node.rank);
 #pragma unroll 1
     for (u32 i = thread_from_back(); i < num_local; i += kExchangeThreads) {
       u32 total = 0;
@@ -55,7 +54,8 @@ class Dispatch {
       for (u32 first = 0; first < num_ranks; first += kBatch) {
         u32 batch[kBatch];
         for (u32 j = 0; j < kBatch; ++j) {
-          batch[j] = step.is_live(first + j) ? __ldcg(counts + (first + j) * num_local + i) : 0;
+          const u32* counts = counts_from(step, first + j, step.node.rank);
+          batch[j] = step.is_live(first + j) ? __ldcg(counts + i) : 0;
         }
         for (u32 j = 0; j < kBatch; ++j) {
           if (first + j < num_ranks) expert_words[(first + j) * num_local + i] = total;
@@ -70,11 +70,12 @@ class Dispatch {
     const ExchangeShape& shape = step.shape;
     const ExchangeWork& work = step.args.work;
     const u32 rank = step.node.rank;
-    u32 staged = 0, expert = 0, place = 0, part = 0;
+    u64 staged = 0;
+    u32 expert = 0, place = 0, part = 0;
     const auto look_up = [&](u32 source, u32 index, u32 which) {
       const Route route = routes_from(step, source, rank)[index];
       const u32 token = work.topk.quotient(route.slot);
-      staged = source * shape.max_tokens + token, part = which;
+      staged = step.staged_row(source, rank, token), part = which;
       expert = work.max_tokens.quotient(route.row);
       place = expert_words[source * shape.experts_per_rank + expert] +
               work.max_tokens.remainder(route.row);
@@ -86,8 +87,8 @@ class Dispatch {
       if (source == rank) step.in_plan<u32>(shape.plan.own_rows)[route.slot] = row;
     };
     const auto move = [&](int lane) {
-      deliver(step, step.staged_row(rank, from_lane(staged, lane)), from_lane(expert, lane),
-              from_lane(place, lane), from_lane(part, lane));
+      deliver(step, from_lane(staged, lane), from_lane(expert, lane), from_lane(place, lane),
+              from_lane(part, lane));
     };
     for_each_part(step, max(num_routes, 0), Worker(blockIdx.x, gridDim.x), look_up, move);
     if (blockIdx.x == gridDim.x - 1) write_counts(step, num_routes, true);
@@ -111,15 +112,17 @@ class Dispatch {
     u32 ranks = 0;
     u64 address;
 
-    __device__ Targets(const Step& step, u32 token) {
+    __device__ Targets(const Step& step, u32 token, bool is_first_piece) {
 #pragma unroll 1
       for (u32 k = lane_id(); k < step.shape.topk; k += 32) {
         const i64 id = step.id_in(token * step.shape.topk + k);
         if (step.is_expert(id)) ranks |= 1u << step.owner_of(id);
       }
       ranks = __reduce_or_sync(kAllLanes, ranks) & step.turn.live;
-      const u32 index = step.node.rank * step.shape.max_tokens + token;
-      address = is_peer_lane(step.node) ? step.staged_row(lane_id(), index) : 0;
+      address = is_peer_lane(step.node) ? step.staged_row(step.node.rank, lane_id(), token) : 0;
+      if (is_first_piece && (ranks & lane_bit())) {
+        count_bytes_sent(step.node, step.shape.row_bytes + 4 * step.shape.scale_words);
+      }
     }
 
     template <class Store>
@@ -135,7 +138,7 @@ class Dispatch {
     const u64 source = step.args.x + u64{token} * step.shape.row_bytes + begin;
     const bool is_aligned = step.shape.row_bytes % 16 == 0;
     const AlignedPart loaded(source, is_aligned ? bytes : 0);
-    const Targets targets(step, token);
+    const Targets targets(step, token, part == 0);
     if (is_aligned)
       return targets.for_each([&](u64 target) { loaded.store(target + begin, Reuse::kLikely); });
     copy_unaligned(source, targets.ranks & lane_bit() ? targets.address + begin : 0, bytes);
@@ -156,7 +159,7 @@ class Dispatch {
       const u32 ahead = i / 2 * kChunkChannels + i % 2 * 8;
       if (first + ahead < end) loaded[i / 2][i % 2] = __ldcs(at<uint4>(source + 2 * ahead));
     }
-    const Targets targets(step, token);
+    const Targets targets(step, token, first_chunk == 0);
     // Shifting the registers, in place of unrolling, keeps the code short.
 #pragma unroll 1
     for (u32 chunk = first_chunk; chunk * kChunkChannels < end; ++chunk) {
@@ -174,7 +177,7 @@ class Dispatch {
                                                           const ExchangeArgs& args, Turn turn,
                                                           u32 token, u32 first_chunk) {
     const ExchangeShape& shape = args.shape;
-    const Targets targets(Step(node, args, turn, nullptr), token);
+    const Targets targets(Step(node, args, turn, nullptr), token, first_chunk == 0);
     const u64 row = args.x + token * token_bytes(shape);
 #pragma unroll 1
     for (u32 chunk = first_chunk; chunk * kChunkChannels < end_channel(args, first_chunk);

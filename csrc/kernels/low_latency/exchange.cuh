@@ -40,10 +40,12 @@ __device__ __noinline__ void fail_call(const Node& node, FailureKind kind, u32 d
 struct Briefing {
   Turn turn;
   u32 creditors;  // The ranks that are not masked now, and so keep count of our slots.
+  u32 silent;     // Those that the wait for arrivals has masked.
   u32 share, num_shares;
   bool is_healthy;
   // The routes to each rank, and later those in its header. -1 if it is left out.
   i32 num_routes[kMaxPeers];
+  u32 waited_ns[kMaxPeers];  // Before any long wait.
 };
 
 // No load here waits for another, since all sending waits for the last of them.
@@ -56,14 +58,14 @@ __device__ inline void open_send(const Node& node, const ExchangeArgs& args, Bri
     credits[slot] = load_relaxed(&control.emptied[slot][lane_id()]);
   }
   const i32 planned = Operation::planned_routes(node, args);
-  const u32 live = live_ranks(node);
+  u32 live = live_ranks(node);
   const u64 failure = load_relaxed(&node.region->control.failure);
   const u64 drawn = lane_id() == 0 ? atomicAdd(&control.clock, 1) : 0;
-  bool is_healthy = !any_lane(failure != 0);
+  bool is_healthy = !any_lane(kind_of(failure) != kHealthy);
 
-  const i32 num_routes = briefing.num_routes[lane_id()] = live & lane_bit() ? planned : -1;
-  const u32 num_shares =
-      1 + min(Operation::num_shares(node, args, num_routes), max(gridDim.x - 1, 1));
+  // Work is dealt out whatever the mask, since a timeout can change that between two blocks.
+  briefing.num_routes[lane_id()] = planned;
+  const u32 num_shares = 1 + min(Operation::num_shares(node, args, planned), max(gridDim.x - 1, 1));
   const u32 share = from_lane(lane_id() == 0 ? share_of(drawn, control, num_shares) : 0, 0);
   const Step step(node, args, {from_lane(drawn, 0) >> kTicketBits, live}, nullptr);
 
@@ -72,13 +74,16 @@ __device__ inline void open_send(const Node& node, const ExchangeArgs& args, Bri
     u64 credit = credits[0];
     for (int slot = 1; slot < kInboxSlots; ++slot)
       credit = slot == step.slot() ? credits[slot] : credit;
-    const u32 full = ballot(step.is_member_lane() && is_short_of(credit, target));
+    const u32 full = ballot(step.is_member_lane() && !is_plainly_at(credit, target));
     const u32 unmapped = ballot(step.is_member_lane() && args.shape.inboxes[lane_id()] == 0);
-    if ((full | unmapped) != 0)
-      is_healthy = await_credits(node, args, step.turn.epoch, full, unmapped);
+    if ((full | unmapped) != 0) {
+      const Outcome outcome = await_credits(node, args, step.turn.epoch, full, unmapped);
+      is_healthy = outcome.is_healthy, live &= ~outcome.silent;
+    }
   }
   if (lane_id() != 0) return;
-  briefing.turn = step.turn, briefing.creditors = step.members(), briefing.is_healthy = is_healthy;
+  briefing.turn = {step.turn.epoch, live}, briefing.creditors = step.members(),
+  briefing.is_healthy = is_healthy;
   briefing.share = share, briefing.num_shares = num_shares;
   if (share == 0 && !args.receives) control.hooks[args.hook_cell] = step.turn;
 }
@@ -117,6 +122,13 @@ __device__ inline bool judge_headers(const Step& step, Briefing& briefing) {
   return false;
 }
 
+// One warp, once all has arrived and been accepted. What is left of the call cannot fail or wait.
+__device__ inline void keep_books(const Step& step, const Briefing& briefing) {
+  count_call(step.node, step.args.call);
+  count_wait(step.node, step.args, briefing.waited_ns[lane_id()]);
+  leave_mark(step.node, step.args.call, step.turn.epoch, kLowLatencyMark | kFinishedMark);
+}
+
 template <class Operation>
 __device__ __noinline__ void end_in_failure(const Node& node, const ExchangeArgs& args) {
   if (warp_id() == 0) report_failure(node, args.call);
@@ -143,8 +155,9 @@ __device__ inline void exchange(const Node& node, const ExchangeArgs& args) {
   }
   __syncthreads();
 
-  const Step step(node, args, briefing.turn, peer_region);
+  Step step(node, args, briefing.turn, peer_region);
   bool is_healthy = briefing.is_healthy;
+  const bool describes = args.sends && briefing.share == 0;
   while (is_healthy && args.sends && briefing.share < briefing.num_shares) {
     const u32 share = briefing.share, num_shares = briefing.num_shares;
     const i32 num_routes = briefing.num_routes[lane_id()];
@@ -164,7 +177,11 @@ __device__ inline void exchange(const Node& node, const ExchangeArgs& args) {
   }
 
   if (is_healthy && args.receives) {
-    is_healthy = __syncthreads_and(warp != 0 || await_arrivals(step));
+    Outcome outcome{true, 0};
+    if (warp == 0) outcome = await_arrivals(step, briefing.waited_ns[lane_id()]);
+    if (threadIdx.x == 0) briefing.silent = outcome.silent;
+    is_healthy = __syncthreads_and(outcome.is_healthy);
+    step.turn.live &= ~briefing.silent;
   }
   let_next_kernel_start();  // Only now: its blocks would hold SMs that a peer on this GPU may need.
   if (is_healthy && args.receives) {
@@ -172,9 +189,13 @@ __device__ inline void exchange(const Node& node, const ExchangeArgs& args) {
     Operation::prepare(step);
     is_healthy = __syncthreads_and(is_agreed);
   }
+  const bool is_idlest_warp = warp == kExchangeWarps - 1;
   if (!is_healthy) {
     end_in_failure<Operation>(node, args);
-  } else if (args.receives) {
+  } else if (!args.receives) {
+    if (describes && is_idlest_warp) leave_mark(node, args.call, step.turn.epoch, kLowLatencyMark);
+  } else {
+    if (blockIdx.x == 0 && is_idlest_warp) keep_books(step, briefing);
     Operation::receive(step, briefing.num_routes[lane_id()]);
     __syncthreads();
     // No fence: the slot's bytes have arrived here, so no later write can change what was read.

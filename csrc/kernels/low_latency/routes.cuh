@@ -10,12 +10,13 @@ namespace deep_ep_fast {
 __device__ inline u64 stamp_of(const Step& step) { return 2 * (step.turn.epoch + 1); }
 
 __device__ inline u32* counts_from(const Step& step, u32 source, u32 target) {
-  return at<u32>(step.inbox(target)) + source * step.shape.experts_per_rank;
+  return at<u32>(step.inbox(target) + source * step.shape.counts_pitch);
 }
 
 // Here a route's row is local expert * M + the token's place among the source's for that expert.
 __device__ inline Route* routes_from(const Step& step, u32 source, u32 target) {
-  return at<Route>(step.inbox(target) + step.shape.routes_offset) + u64{source} * step.max_slots();
+  return at<Route>(step.inbox(target) + step.shape.routes_offset +
+                   source * step.shape.routes_pitch);
 }
 
 // Tokens are taken a tile at a time. Each sets its bit in its experts' words, and its place is then

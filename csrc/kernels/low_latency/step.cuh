@@ -31,7 +31,7 @@ struct Step {
   const Node& node;
   const ExchangeArgs& args;
   const ExchangeShape& shape;
-  const Turn turn;
+  Turn turn;
   Region* const peer_region;  // Of the lane's rank. Loaded early, since signals wait for it.
 
   __device__ Step(const Node& node, const ExchangeArgs& args, Turn turn, Region* peer_region)
@@ -44,8 +44,9 @@ struct Step {
   __device__ InboxControl& control() const { return node.region->control.inbox; }
   __device__ u64 inbox(u32 rank) const { return shape.inboxes[rank] + slot() * shape.slot_bytes; }
 
-  __device__ u64 staged_row(u32 rank, u32 index) const {
-    return inbox(rank) + shape.rows_offset + u64{index} * shape.row_stride;
+  __device__ u64 staged_row(u32 source, u32 target, u32 index) const {
+    return inbox(target) + shape.rows_offset + source * shape.rows_pitch +
+           u64{index} * shape.row_stride;
   }
 
   template <class T>

@@ -1,0 +1,71 @@
+"""Runs the checks on all ranks, and brings their findings together."""
+
+from functools import partial
+
+import torch
+import torch.distributed as dist
+
+from deep_ep_reference import EPError, RollCall
+
+from ...cuda import _native
+from ...runtime.discovery import host_identity
+from .. import ranks
+from . import exchange, machine
+from .findings import Diagnosis, Finding, merge
+
+_COMPILE_SECONDS = 120  # Some ranks may have to compile, while others find their cache filled.
+
+
+def examine(num_ranks: int | None, timeout: float) -> Diagnosis:
+    try:
+        default = max(torch.cuda.device_count(), 2)
+        return ranks.run(partial(_examine_rank, timeout), num_ranks, default, timeout)
+    except RuntimeError as error:
+        remedy = (
+            "Look at the missing ranks' logs. Between hosts, look at MASTER_ADDR, "
+            "GLOO_SOCKET_IFNAME and firewalls."
+        )
+        return Diagnosis(
+            0, [Finding("ranks", "failed", f"{type(error).__name__}: {error}", remedy)]
+        )
+
+
+def _examine_rank(timeout: float, device: torch.device) -> Diagnosis:
+    group, findings = dist.group.WORLD, []
+    assert group is not None
+    roll, rank = RollCall(group, "doctor", timeout), group.rank()
+
+    def share(ours: list[Finding], seconds: float = 2 * timeout) -> None:
+        """Through the store, which works when nothing else does."""
+        told = roll.gather("doctor", ours, seconds)
+        findings.extend(merge([[Finding(*found) for found in theirs] for theirs in told]))
+
+    share(machine.examine(device), timeout + _COMPILE_SECONDS)
+    places = roll.gather("doctor", (host_identity(), _uuid_of(device)), timeout)
+    (host, uuid), hosts = places[rank], {host for host, _ in places}
+    all_have_gpus = all(uuid for _, uuid in places)
+    if all_have_gpus:
+        neighbours = {
+            other: theirs
+            for other, (their_host, theirs) in enumerate(places)
+            if their_host == host and other != rank
+        }
+        share(machine.peer_access(device, uuid, neighbours) if neighbours else [])
+    is_fit = all_have_gpus and not Diagnosis(len(places), findings).has_failed
+
+    share([exchange.try_backend("reference", device, timeout)])
+    if is_fit and len(hosts) == 1:
+        share([exchange.try_backend("fast", device, timeout)])
+    elif is_fit:
+        detail = f"the ranks are on {len(hosts)} hosts, and the kernels serve groups within one"
+        share([Finding("fast path", "warning", detail, "Run doctor on each host alone too.")])
+    elif any(uuid for _, uuid in places):
+        share([Finding("fast path", "failed", "not tried", "Mend the findings above first.")])
+    return Diagnosis(len(places), findings)
+
+
+def _uuid_of(device: torch.device) -> str:
+    try:
+        return _native.device_uuid(device.index) if device.type == "cuda" else ""
+    except EPError:  # The check of the driver has said why.
+        return ""

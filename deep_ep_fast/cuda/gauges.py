@@ -1,0 +1,66 @@
+"""Reads what kernels have told the host of their waits and their progress."""
+
+import threading
+
+from ..diagnosis.journal import SITE_BITS, Journal
+from ..diagnosis.records import GpuProgress, State, Wait, name_call
+from . import _native
+from ._native import Phase
+
+assert SITE_BITS == _native.SITE_BITS
+
+_LOW_LATENCY, _THROUGHPUT = "low latency", "throughput"
+_LANES = {
+    Phase.CREDITS: _LOW_LATENCY,
+    Phase.ARRIVALS: _LOW_LATENCY,
+    Phase.HEADERS: _THROUGHPUT,
+    Phase.RINGS: _THROUGHPUT,
+    Phase.CLOSING: _THROUGHPUT,
+}
+_EPOCHS = 1 << 62  # What a mark has room for.
+
+
+class ReportGauges:
+    """Implements `Gauges`. The report's memory goes with the endpoint, so `lock` guards it."""
+
+    def __init__(self, endpoint: _native.Endpoint, num_ranks: int) -> None:
+        self._endpoint, self._ranks = endpoint, range(num_ranks)
+        self.lock = threading.RLock()
+        self.report: _native.Report | None = endpoint.report
+
+    def wait(self, journal: Journal) -> Wait | None:
+        """The earliest phase: blocks that have nothing to send are ahead of the others."""
+        for phase, raw in self._waits():
+            site, number = journal.look_up(raw.tag)
+            awaited = [rank for rank in self._ranks if raw.awaited >> rank & 1]
+            seconds, epoch = raw.waited_ns / 1e9, raw.epoch % _EPOCHS
+            return Wait(site, number, awaited, seconds, _LANES[phase], epoch, phase.value)
+        return None
+
+    def progress(self) -> GpuProgress:
+        with self.lock:
+            marks = [] if self.report is None else self.report.marks()
+        sent, states = dict.fromkeys(_LANES.values(), 0), {}
+        for tag, epoch, is_low_latency, is_finished in marks:
+            lane = _LOW_LATENCY if is_low_latency else _THROUGHPUT
+            sent[lane] = max(sent[lane], epoch)
+            if is_finished or is_low_latency:
+                states[tag >> SITE_BITS] = State.FINISHED if is_finished else State.SENT
+        for phase, raw in self._waits()[:1]:
+            if phase != Phase.CREDITS:
+                sent[_LANES[phase]] = max(sent[_LANES[phase]], raw.epoch % _EPOCHS)
+        return GpuProgress(sent, states)
+
+    def take_silenced(self, journal: Journal) -> list[tuple[str, list[int]]]:
+        by_call: dict[int, list[int]] = {}
+        with self.lock:
+            for rank in self._ranks if self.report is not None else ():
+                if tag := self._endpoint.take_silenced(rank):
+                    by_call.setdefault(tag, []).append(rank)
+        return [(name_call(*journal.look_up(tag)), ranks) for tag, ranks in by_call.items()]
+
+    def _waits(self) -> list[tuple[Phase, _native.Wait]]:
+        with self.lock:
+            report = self.report
+            waits = [] if report is None else [(phase, report.wait(phase)) for phase in _LANES]
+        return [(phase, raw) for phase, raw in waits if raw.awaited]

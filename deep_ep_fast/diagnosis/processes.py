@@ -1,0 +1,102 @@
+"""Who this process is, what its threads are doing, and how its neighbours on the host are."""
+
+import os
+import socket
+import sys
+import threading
+from contextlib import suppress
+from enum import Enum
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from .records import Identity
+
+_STACK_FRAMES = 10
+_STATE_FIELD, _START_FIELD = 0, 19  # In /proc/PID/stat, after the command.
+
+
+class Condition(Enum):
+    ANSWERS = "answers"
+    DEAD = "dead"
+    STOPPED = "stopped"
+    MUTE = "alive, but does not answer"
+    ENDED_FIRST = "its dump ends before the others"
+    UNKNOWN = "unknown"
+
+
+def boot_id() -> str:
+    with suppress(OSError):
+        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return ""
+
+
+def identify(rank: int, uses_gpu: bool) -> Identity:
+    stat = _stat(os.getpid())
+    return Identity(
+        rank,
+        _global_rank(),
+        socket.gethostname(),
+        _gpu() if uses_gpu or torch.cuda.is_initialized() else None,
+        os.getpid(),
+        _pid_space(),
+        stat[_START_FIELD] if stat else "",
+    )
+
+
+def is_neighbour(other: Identity) -> bool:
+    return bool(other.started) and other.pid_space == _pid_space()
+
+
+def condition_of(silent: Identity) -> Condition:
+    if not is_neighbour(silent):
+        return Condition.UNKNOWN
+    stat = _stat(silent.pid)
+    if not stat or stat[_START_FIELD] != silent.started or stat[_STATE_FIELD] in "ZX":
+        return Condition.DEAD
+    return Condition.STOPPED if stat[_STATE_FIELD] in "Tt" else Condition.MUTE
+
+
+def stack_of(thread: int) -> list[str]:
+    """Its innermost frames, outermost first. The main thread's, if that one has ended."""
+    frames = sys._current_frames()
+    frame = frames.get(thread) or frames.get(threading.main_thread().ident or 0)
+    lines: list[str] = []
+    while frame is not None and len(lines) < _STACK_FRAMES:
+        code = frame.f_code
+        lines.insert(
+            0, f'File "{code.co_filename[-200:]}", line {frame.f_lineno}, in {code.co_name}'
+        )
+        frame = frame.f_back
+    frames.clear()  # It holds this very frame, and the cycle would keep other threads' tensors.
+    return lines
+
+
+def _stat(pid: int) -> list[str]:
+    with suppress(OSError):
+        return Path(f"/proc/{pid}/stat").read_text(errors="replace").rpartition(")")[2].split()
+    return []
+
+
+def _pid_space() -> str:
+    namespace = ""
+    with suppress(OSError):
+        namespace = os.readlink("/proc/self/ns/pid")
+    return f"{socket.gethostname()} {boot_id()} {namespace}"
+
+
+def _global_rank() -> int | None:
+    if dist.is_initialized():
+        return dist.get_rank()
+    named = os.environ.get("RANK") or os.environ.get("SLURM_PROCID", "")
+    return int(named) if named.isdecimal() else None
+
+
+def _gpu() -> str | None:
+    """With the start of its UUID, as `nvidia-smi -L` lists it: numbers differ between processes."""
+    with suppress(RuntimeError, AssertionError):  # Start-up will say what is wrong with it.
+        if torch.cuda.is_available():
+            index = torch.cuda.current_device()
+            return f"cuda:{index} GPU-{str(torch.cuda.get_device_properties(index).uuid)[:8]}"
+    return None

@@ -1,0 +1,148 @@
+"""Words the findings for whoever has to act on them."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from deep_ep_reference.verdict import name_ranks
+
+from .blame import Cause, Finding, Witness, find_causes
+from .processes import Condition
+from .records import Entry, Group, Identity, State, Testimony, name_call
+
+RANKS_IN_FULL = 4  # A whole node may be missing, and its ranks have the same to say.
+_RANKS_BY_NAME = 16
+_LISTED_CALLS = 6
+
+_SLOW = "If it is only slow, raise `timeout` or DEEP_EP_FAST_TIMEOUT."
+_SAME_ORDER = "All ranks must make the same calls in the same order, also ranks without tokens."
+_REMEDIES = {
+    Cause.SILENT: "Look at that rank's log, and at dmesg on its host for a kill or an Xid error.",
+    Cause.LEFT: "Look at that rank's log for why it ended before the others.",
+    Cause.FAILED: "Mend that failure first.",
+    Cause.NO_CALL: f"Look there for a skipped call, a caught exception or a deadlock. {_SLOW}",
+    Cause.OTHER_CALL: _SAME_ORDER,
+    Cause.OTHER_GROUP: "Ranks that share two groups must use them in the same order.",
+    Cause.STUCK_INSIDE: f"Look at its stack for what holds it up. {_SLOW}",
+    Cause.GPU_BEHIND: (
+        "Its GPU is busy with earlier work, such as a collective that not all ranks have joined. "
+        + _SLOW
+    ),
+    Cause.TOO_LATE: _SLOW,
+    Cause.DATA_LOST: (
+        "Test the link between those GPUs with `deep-ep-fast doctor`. To go on without the fast "
+        "path, set DEEP_EP_FAST_BACKEND=reference or DEEP_EP_FAST_ON_TIMEOUT=fallback."
+    ),
+}
+_SILENCES = {
+    Condition.DEAD: "is dead",
+    Condition.STOPPED: "is stopped, by a signal or a debugger",
+    Condition.MUTE: "is alive, but does not answer: it may be in native code that holds the GIL",
+    Condition.ENDED_FIRST: "had died or stopped while the others still waited",
+    Condition.UNKNOWN: "does not answer: it is dead, stopped or out of reach",
+}
+_PROGRESS = {
+    State.ENTERED: "had not returned",
+    State.LAUNCHED: "not known to have finished",
+    State.SENT: "sent, but not finished",
+    State.FINISHED: "finished",
+    State.RAISED: "raised an error",
+}
+
+
+class Report(NamedTuple):
+    text: str
+    culprits: list[int]
+    all_alive: bool  # The ranks at fault may yet come.
+
+
+def write(
+    group: Group,
+    roster: Mapping[int, Identity],
+    witnesses: Mapping[int, Witness],
+    headline: str = "",
+) -> Report | None:
+    """None if the witnesses show no rank at fault."""
+    findings = find_causes(witnesses)
+    if not findings:
+        return None
+    first, culprits = findings[0], sorted(finding.rank for finding in findings)
+    wait = first.wait
+    awaited = [rank for rank in wait.awaited if rank in culprits] or culprits
+    lines = [
+        headline
+        or f"{wait.site.operation}: rank {first.waiter} waited {round(wait.seconds, 1):g} s for "
+        f"{some_ranks(awaited)}.",
+        f"The call is {name_call(wait.site, wait.number)} of {group}.",
+    ]
+    for finding in findings[:RANKS_IN_FULL]:
+        lines += _describe(finding, roster, witnesses.get(finding.rank))
+    for cause in Cause:
+        others = [found.rank for found in findings[RANKS_IN_FULL:] if found.cause is cause]
+        hosts = sorted({roster[rank].host for rank in others if rank in roster})
+        if others:
+            where = f" (on {', '.join(hosts[:_RANKS_BY_NAME])})" if hosts else ""
+            lines.append(f"Each of {some_ranks(others)}{where} {cause.value}.")
+    waiting = [
+        rank
+        for rank, (_, told) in witnesses.items()
+        if told and told.wait and rank not in (*culprits, first.waiter)
+    ]
+    if waiting:
+        lines.append(f"Only waiting: {some_ranks(waiting)}.")
+    lines += dict.fromkeys(_REMEDIES[finding.cause] for finding in findings)
+    is_gone = any(found.cause in (Cause.SILENT, Cause.LEFT, Cause.FAILED) for found in findings)
+    return Report("\n".join(lines), culprits, not is_gone)
+
+
+def some_ranks(ranks: Sequence[int]) -> str:
+    more = len(ranks) - _RANKS_BY_NAME
+    return name_ranks(sorted(ranks)[:_RANKS_BY_NAME]) + (f" and {more} more" if more > 0 else "")
+
+
+def who(rank: int, roster: Mapping[int, Identity]) -> str:
+    return str(roster.get(rank, f"rank {rank}"))
+
+
+def last_calls(entries: Sequence[Entry]) -> list[str]:
+    lines = []
+    for entry in entries[-_LISTED_CALLS:]:
+        sizes = [f"{entry.tokens} tokens"] * (entry.tokens >= 0) + [entry.site.shape]
+        shape = ", ".join(filter(None, sizes))
+        lines.append(f"  {entry}{shape and ', '}{shape}: {_PROGRESS[entry.state]}")
+    return lines
+
+
+def _describe(
+    finding: Finding, roster: Mapping[int, Identity], witness: Witness | None
+) -> list[str]:
+    condition, told = witness or Witness(Condition.UNKNOWN, None)
+    cause, call, said = finding.cause, finding.call, finding.cause.value
+    if cause is Cause.SILENT:
+        said = _SILENCES[condition] if finding.rank in roster else "has not built its Buffer"
+    elif told is not None:
+        said = {
+            Cause.LEFT: told.ending,
+            Cause.FAILED: f"{said}, with {told.failure.rstrip('.')}",
+            Cause.OTHER_CALL: f"{said}: {call}",
+            Cause.OTHER_GROUP: f"{said}: {'; '.join(told.elsewhere)}",
+            Cause.DATA_LOST: f"{said} at {who(finding.waiter, roster)}",
+        }.get(cause, said)
+    lines = [f"{who(finding.rank, roster)} {said}."]
+    if told is None or cause is Cause.DATA_LOST:
+        return lines
+    if call is not None and cause is not Cause.OTHER_CALL:
+        lines.append(_last_seen(call, told, is_current=condition is Condition.ANSWERS))
+    if told.stack and cause is not Cause.LEFT:
+        lines.append(
+            "  Its stack:" if condition is Condition.ANSWERS else "  Its last known stack:"
+        )
+        lines += [f"    {frame}" for frame in told.stack]
+    return lines
+
+
+def _last_seen(call: Entry, told: Testimony, is_current: bool) -> str:
+    which = "last call was" if call == told.entries[-1] else "GPU has yet to run"
+    age = (
+        f", {max(told.time - call.time, 0):.1f} s earlier" if is_current and not told.ending else ""
+    )
+    return f"  Its {which} {call}{age}."
