@@ -65,3 +65,9 @@ def captured(function):
             return graph, function()
         finally:
             graph.capture_end()
+
+
+def masks(buffer, rank, dtype=torch.int32):
+    status = torch.full((rank.count,), 9, dtype=dtype, device=rank.device)
+    buffer.low_latency_query_mask_buffer(status)
+    return status.tolist()

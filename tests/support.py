@@ -12,7 +12,6 @@ import pytest
 import torch
 
 import deep_ep_fast as ep
-from deep_ep_conformance import RankFailure, RankPool
 
 TIMEOUT, SHORT = 30, 1
 TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
@@ -141,13 +140,6 @@ def impatient_buffer(rank):
 
 def times_out(*fragments):
     return raises_promptly(ep.PeerTimeout, *fragments, within=SHORT + 5)
-
-
-def assert_two_of_three_survive(device, function, folder):
-    """In `function(rank, folder)` the last rank dies, and the others leave a file when they end."""
-    with RankPool(3, device) as doomed, pytest.raises(RankFailure, match="process 2\nIt died"):
-        doomed.run(function, folder)
-    assert sorted(path.name for path in folder.iterdir()) == ["0", "1"]
 
 
 def dawdle(chance, rank):

@@ -109,6 +109,19 @@ def test_the_fast_path_equals_the_reference_in_low_latency_mode(gpu_pool, target
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("options", "count"),
+    [({"on_timeout": "mask"}, 60), ({"on_timeout": "fallback"}, 20), ({"backend": "check"}, 20)],
+    ids=["mask", "fallback", "check"],
+)
+def test_no_setting_for_trouble_changes_a_result(gpu_pool, options, count):
+    target = Target("deep_ep_fast", "cuda", options=FAST | options)
+    assert (
+        check_random_cases(gpu_pool, target, count, 7, max_tokens=60, mode="mixed").total() == count
+    )
+
+
+@pytest.mark.gpu
 def test_the_reference_on_a_gpu_equals_the_oracle(gpu_pool):
     target = Target("deep_ep_fast", "cuda", "oracle", options={"backend": "reference"})
     assert check_random_cases(gpu_pool, target, 15, max_tokens=40, mode="mixed").total() == 15
@@ -118,6 +131,7 @@ def test_the_reference_on_a_gpu_equals_the_oracle(gpu_pool):
 def test_the_fast_path_without_mps(tmp_path):
     with RankPool(3, "cuda", environment={"CUDA_MPS_PIPE_DIRECTORY": str(tmp_path)}) as pool:
         assert check_random_cases(pool, fast(), 10, max_tokens=20, mode="mixed").total() == 10
+        assert check_random_cases(pool, fast(), 20, max_tokens=20).total() == 20
 
 
 @pytest.mark.gpu

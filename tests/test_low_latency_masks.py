@@ -1,27 +1,19 @@
 """Ranks that the caller leaves out."""
 
-import os
-
 import pytest
 import torch
 import torch.distributed as dist
 
-from decoding import Decoding, captured
+from decoding import Decoding, captured, masks
 from deep_ep_fast import ArgumentError
+from faults import die, run_losing
 from support import (
     Batch,
     assert_same,
-    assert_two_of_three_survive,
     new_buffer,
     on_ranks,
     raises_promptly,
 )
-
-
-def masks(buffer, rank, dtype=torch.int32):
-    status = torch.full((rank.count,), 9, dtype=dtype, device=rank.device)
-    buffer.low_latency_query_mask_buffer(status)
-    return status.tolist()
 
 
 @pytest.mark.parametrize("calls_missed", [1, 6])
@@ -74,20 +66,19 @@ def test_ranks_that_mask_each_other_and_keep_calling_may_unmask(rank):
         batch.decode(buffer)
 
 
-def decode_without_the_last_rank(rank, folder):
+def decode_without_the_last_rank(rank):
     buffer, batch = new_buffer(rank), Decoding(rank)
     batch.decode(buffer)
     dist.barrier(rank.group)
     if rank.index == 2:
-        os._exit(0)
+        die()
     buffer.low_latency_update_mask_buffer(2, True)
     batch.decode(buffer, masked=[2])
     Decoding(rank, max_tokens=300).decode(buffer, masked=[2])  # Needs more memory.
-    (folder / str(rank.index)).touch()
 
 
-def test_the_survivors_of_a_dead_rank_go_on_once_they_mask_it(pool, tmp_path):  # DeepEP#370
-    assert_two_of_three_survive(pool.device, decode_without_the_last_rank, tmp_path)
+def test_the_survivors_of_a_dead_rank_go_on_once_they_mask_it(pool):  # DeepEP#370
+    run_losing(pool.device, [2], decode_without_the_last_rank)
 
 
 @on_ranks(3)

@@ -1,5 +1,7 @@
 """Building buffers: finding peers, choosing the backend, settings."""
 
+import sys
+import time
 from contextlib import nullcontext
 from datetime import timedelta
 from unittest import mock
@@ -10,8 +12,8 @@ import torch
 import torch.distributed as dist
 
 import deep_ep_fast as ep
-from deep_ep_fast import ArgumentError, BackendUnavailable, RankMismatch
-from deep_ep_fast.cuda import peers
+from deep_ep_fast import ArgumentError, BackendUnavailable, PeerTimeout, RankMismatch
+from deep_ep_fast.cuda import compiler, geometry, peers, startup
 from deep_ep_fast.runtime import mpi
 from support import Batch, logged, new_buffer, on_ranks, raises_promptly, variables
 
@@ -119,7 +121,13 @@ def test_without_a_gpu_auto_is_quiet_and_fast_raises(cpu):
 
 @pytest.mark.parametrize(
     ("variable", "value"),
-    [("backend", "quick"), ("timeout", "soon"), ("timeout", "0"), ("arena_bytes", "1GB")],
+    [
+        ("backend", "quick"),
+        ("on_timeout", "retry"),
+        ("timeout", "soon"),
+        ("timeout", "0"),
+        ("arena_bytes", "1GB"),
+    ],
 )
 @on_ranks(2)
 def test_a_bad_setting_on_one_rank_raises_on_all(cpu, variable, value):
@@ -166,3 +174,53 @@ def test_a_communicator_in_place_of_a_group(cpu):
     buffer = ep.Buffer(None, comm=comm)
     assert (buffer.group, buffer.rank, buffer.group_size) == (comm, cpu.index, 3)
     Batch(cpu).round_trip(buffer)
+
+
+def stuck(*_):
+    time.sleep(6)
+
+
+def without_cupy():
+    return mock.patch.dict(sys.modules, {"cupy_backends.cuda.libs": None})
+
+
+def with_a_broken_source(folder):
+    (folder / "kernels").mkdir()
+    (folder / "protocol.h").touch()
+    for program in compiler.PROGRAMS:
+        (folder / "kernels" / f"{program}.cu").write_text("not C++\n")
+    return mock.patch.object(compiler, "source_folder", return_value=folder)
+
+
+def without_memory():
+    return mock.patch.object(geometry, "staging_bytes_per_peer", return_value=1 << 40)
+
+
+OBSTACLES = {
+    "no CuPy": (lambda _: without_cupy(), "compiling the kernels", "CuPy and NVRTC are needed"),
+    "compile error": (with_a_broken_source, "compiling the kernels", "do not compile"),
+    "no memory": (lambda _: without_memory(), "allocating shared memory", "GPU is out of memory"),
+}
+
+
+@pytest.mark.parametrize("name", OBSTACLES)
+@on_ranks(2)
+def test_one_ranks_obstacle_is_every_ranks_verdict(gpu, name, tmp_path):
+    obstacle, stage, reason = OBSTACLES[name]
+    with obstacle(tmp_path) if gpu.index == 1 else nullcontext():
+        assert_all_fall_back(gpu, f"{stage} failed on rank 1", reason)
+
+
+@pytest.mark.parametrize("stuck_ranks", [[1], [0, 1]], ids=["one", "all"])
+@on_ranks(2)
+def test_a_stage_that_never_ends_is_named(gpu, stuck_ranks):
+    new_buffer(gpu, backend="reference")
+    compiler.cubins_for(startup.architecture_of(gpu.device))
+    dist.barrier(gpu.group)
+    hang = mock.patch.object(startup._Startup, "_allocate", stuck)
+    error_class = PeerTimeout if stuck_ranks == [1] else BackendUnavailable
+    with (
+        hang if gpu.index in stuck_ranks else nullcontext(),
+        raises_promptly(error_class, "allocating shared memory", "rank 1", within=1 + 5),
+    ):
+        new_buffer(gpu, timeout=1)

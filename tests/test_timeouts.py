@@ -1,4 +1,4 @@
-"""Late, absent and dead ranks: every wait ends, names the rank, and leaves the process working."""
+"""Every wait ends: also in start-up, on Ctrl-C, behind a stuck GPU and beside NCCL."""
 
 import gc
 import os
@@ -18,9 +18,7 @@ from deep_ep_reference.tensors import RowType
 from support import (
     SHORT,
     Batch,
-    assert_can_still_compute,
     assert_same,
-    assert_two_of_three_survive,
     impatient_buffer,
     logged,
     new_buffer,
@@ -45,50 +43,6 @@ def test_a_late_rank_is_awaited_up_to_the_timeout(rank):  # sglang#23185
 
     patient.recover()
     batch.round_trip(patient)
-
-
-@pytest.mark.parametrize("skipped", ["dispatch", "cached dispatch", "combine"])
-@on_ranks(4)
-def test_a_skipped_call_is_reported(rank, skipped):  # DeepEP#570, DeepEP#704, Automodel#3680
-    buffer, batch = impatient_buffer(rank), Batch(rank)
-    rows, *_, handle, _ = batch.dispatch(new_buffer(rank))
-    calls = {
-        "dispatch": lambda: batch.dispatch(buffer),
-        "cached dispatch": lambda: buffer.dispatch(batch.x, handle),
-        "combine": lambda: buffer.combine(rows, handle),
-    }
-    dist.barrier(rank.group)
-    if rank.index != 2:
-        with times_out(f"{skipped}: ", "for rank 2.") as caught:
-            calls[skipped]()
-            buffer.check()
-        assert caught.value.missing_ranks == [2]
-        with times_out("for rank 2."):
-            calls[skipped]()
-        assert_can_still_compute(rank)
-
-    dist.barrier(rank.group)  # The caller's own group is unharmed.
-    buffer = new_buffer(rank)
-    buffer.recover()
-    assert_same(buffer.combine(rows, handle)[0], batch.dense())
-
-
-def lose_the_last_rank(rank, folder):
-    buffer, batch = impatient_buffer(rank), Batch(rank)
-    batch.round_trip(new_buffer(rank))
-    dist.barrier(rank.group)
-    if rank.index == 2:
-        os._exit(0)
-    with times_out("rank 2") as caught:
-        batch.dispatch(buffer)
-    assert caught.value.missing_ranks == [2]
-    assert_can_still_compute(rank)
-    buffer.destroy()
-    (folder / str(rank.index)).touch()
-
-
-def test_the_survivors_of_a_dead_rank_raise(pool, tmp_path):  # DeepEP#370
-    assert_two_of_three_survive(pool.device, lose_the_last_rank, tmp_path)
 
 
 @on_ranks(3)

@@ -212,6 +212,10 @@ class Buffer(LowLatencyMode):
     def timeout(self) -> float:
         return self._policy.timeout
 
+    @property
+    def on_timeout(self) -> str:
+        return self._policy.on_timeout
+
     def stats(self) -> Stats:
         """This rank's totals in the group so far. It waits for no call, so any thread may ask."""
         return stats_of(self._session)

@@ -5,6 +5,7 @@ import re
 from deep_ep_reference import EPError
 from deep_ep_reference.verdict import first_line
 
+from ..cuda._native import CudaError
 from . import report
 from .records import State, Testimony
 
@@ -17,7 +18,8 @@ _FATAL = re.compile(
 
 
 def is_broken_by(error: BaseException) -> bool:
-    return isinstance(error, RuntimeError) and bool(_FATAL.search(first_line(error)))
+    is_own = isinstance(error, CudaError) or not isinstance(error, EPError)  # Others quote peers.
+    return is_own and bool(_FATAL.search(first_line(error)))
 
 
 def explain(error: BaseException, ours: Testimony) -> EPError:

@@ -12,7 +12,7 @@ from . import dumps, processes, report
 from .blame import Witness
 from .mailbox import Mailbox
 from .processes import Condition
-from .records import Group, Identity, Testimony
+from .records import Group, Identity, Testimony, Wait
 from .report import Report
 
 _ANSWER_SECONDS = 1.5
@@ -77,6 +77,10 @@ class Inquiry:
             ours.wait = ours.wait._replace(awaited=known)
         headline = "" if error.missing_ranks and self._roster else str(error)
         written = report.write(self._group, self._roster, witnesses, headline)
+        if written is None and ours.entries and ours.wait is None:  # It failed without waiting.
+            last = ours.entries[-1]
+            ours.wait = Wait(last.site, last.number, error.missing_ranks, 0)
+            written = report.write(self._group, self._roster, witnesses, str(error))
         named = [f"{self._roster[rank]}." for rank in error.missing_ranks if rank in self._roster]
         plain = "\n".join([str(error), f"The group is {self._group}.", *named])
         return written or Report(plain, error.missing_ranks, bool(error.missing_ranks))

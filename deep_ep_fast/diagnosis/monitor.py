@@ -31,6 +31,7 @@ _TICK_SECONDS = 0.05
 _SAVE_SECONDS = 0.25
 _IDLE_SAVE_SECONDS = 1.0
 _EXIT_SECONDS = 1.0
+_TOGETHER_SECONDS = 0.25  # Timeouts this close, in two groups, are taken for one deadlock.
 _LINGER_SECONDS = 0.5  # For the peers to fetch the report, should this process host the store.
 
 _open: set["Monitor"] = set()
@@ -46,6 +47,7 @@ class Monitor:
         self._series = self._restarts = 0  # The same on ranks that are in step.
         self._mailbox: Mailbox | None = None
         self._settled: tuple[EPError, EPError] | None = None
+        self._settled_at = 0.0
         self._announced: object = None
         self._farewell: Testimony | None = None
         self._closed = threading.Event()
@@ -76,7 +78,7 @@ class Monitor:
                 if isinstance(failure, PeerTimeout) and failure.needs_inquiry:
                     text, culprits, _ = self.inquire(failure)
                     self.recorder.failure = explained = PeerTimeout(text, culprits)
-                self._settled = failure, explained
+                self._settled, self._settled_at = (failure, explained), time.monotonic()
                 self.recorder.save(has_stack=True)
                 logger.error("%s: %s", type(explained).__name__, explained)
                 if ends_process:
@@ -125,9 +127,10 @@ class Monitor:
         self._closed.set()
 
     def _testify(self) -> Testimony:
-        testimony = self.recorder.testify()
+        testimony, now = self.recorder.testify(), time.monotonic()
         for other in list(_open - {self}):
-            if (wait := other.recorder.wait()) is not None:
+            is_recent = other._settled is None or now - other._settled_at < _TOGETHER_SECONDS
+            if is_recent and (wait := other.recorder.wait()) is not None:
                 call = name_call(wait.site, wait.number)
                 awaited = other._introduce(wait.awaited)
                 testimony.elsewhere.append(f"{call} of {other.recorder.group} awaits {awaited}")

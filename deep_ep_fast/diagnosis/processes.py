@@ -1,5 +1,6 @@
 """Who this process is, what its threads are doing, and how its neighbours on the host are."""
 
+import gc
 import os
 import socket
 import sys
@@ -7,6 +8,7 @@ import threading
 from contextlib import suppress
 from enum import Enum
 from pathlib import Path
+from types import FrameType
 
 import torch
 import torch.distributed as dist
@@ -15,6 +17,8 @@ from .records import Identity
 
 _STACK_FRAMES = 10
 _STATE_FIELD, _START_FIELD = 0, 19  # In /proc/PID/stat, after the command.
+
+_collector_lock = threading.RLock()
 
 
 class Condition(Enum):
@@ -60,7 +64,7 @@ def condition_of(silent: Identity) -> Condition:
 
 def stack_of(thread: int) -> list[str]:
     """Its innermost frames, outermost first. The main thread's, if that one has ended."""
-    frames = sys._current_frames()
+    frames = _current_frames()
     frame = frames.get(thread) or frames.get(threading.main_thread().ident or 0)
     lines: list[str] = []
     while frame is not None and len(lines) < _STACK_FRAMES:
@@ -71,6 +75,20 @@ def stack_of(thread: int) -> list[str]:
         frame = frame.f_back
     frames.clear()  # It holds this very frame, and the cycle would keep other threads' tensors.
     return lines
+
+
+def _current_frames() -> dict[int, FrameType]:
+    """Python 3.11 can deadlock if it collects garbage inside this call (CPython gh-106883)."""
+    if sys.version_info[:2] != (3, 11):
+        return sys._current_frames()
+    with _collector_lock:
+        was_enabled = gc.isenabled()
+        gc.disable()
+        try:
+            return sys._current_frames()
+        finally:
+            if was_enabled:
+                gc.enable()
 
 
 def _stat(pid: int) -> list[str]:

@@ -132,7 +132,7 @@ def _describe(
         return lines
     if call is not None and cause is not Cause.OTHER_CALL:
         lines.append(_last_seen(call, told, is_current=condition is Condition.ANSWERS))
-    if told.stack and cause is not Cause.LEFT:
+    if told.stack and cause not in (Cause.LEFT, Cause.OTHER_GROUP, Cause.TOO_LATE):
         lines.append(
             "  Its stack:" if condition is Condition.ANSWERS else "  Its last known stack:"
         )

@@ -284,6 +284,7 @@ class Session:
             if not any(error is transport.failure() for transport in self._transports()):
                 # Of start-up or of a recovery, which can be tried again.
                 text, culprits, _ = self.monitor.inquire(error, is_shared=False)
+                self.monitor.recorder.progress.wait = None
                 raise PeerTimeout(text, culprits) from None
             raise copy.copy(failure or error) from None
 

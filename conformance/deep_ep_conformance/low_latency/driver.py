@@ -35,7 +35,7 @@ class _Graph(NamedTuple):
 class Driver:
     def __init__(self, buffer: Any, case: Case, rank: int, device: torch.device) -> None:
         self._buffer, self._case, self._rank, self._device = buffer, case, rank, device
-        self._captures = device.type == "cuda" and getattr(buffer, "backend", "") != "reference"
+        self._captures = device.type == "cuda" and _can_be_captured(buffer)
         self._handles: dict[int, Any] = {}
         self._results: dict[int, Any] = {}
         self._hooks: list[_Hook] = []
@@ -184,3 +184,8 @@ def _blank(given: Inputs) -> Inputs:
 @cache
 def _stream(device: torch.device, _purpose: str) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
+
+
+def _can_be_captured(buffer: Any) -> bool:
+    backend, on_timeout = getattr(buffer, "backend", "fast"), getattr(buffer, "on_timeout", "")
+    return backend == "fast" and on_timeout != "fallback"

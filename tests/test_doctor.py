@@ -1,0 +1,141 @@
+"""`deep-ep-fast doctor`, alone and under launchers."""
+
+import json
+import os
+import subprocess
+import sys
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from deep_ep_fast.cli import launchers
+from deep_ep_fast.cli.doctor import exchange, machine
+from deep_ep_fast.cli.doctor.findings import Diagnosis, merge
+from deep_ep_reference.wire import Wire
+from faults import from_all
+from support import TORCHRUN
+
+NO_GPU = {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
+
+
+def start(*options, launcher=(), **environment):
+    command = [sys.executable, *launcher, "-m", "deep_ep_fast", "doctor", *options]
+    piped = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    return subprocess.Popen(command, env=os.environ | environment, **piped)
+
+
+def finish(process):
+    output, errors = process.communicate(timeout=180)
+    return process.returncode, output or errors
+
+
+def statuses(output):
+    return {found["check"]: found["status"] for found in json.loads(output)["checks"]}
+
+
+def test_without_a_gpu_the_reference_is_tried():
+    status, output = finish(start("--ranks", "3", **NO_GPU))
+    assert status == 0 and "Only the reference can run here" in output, output
+    assert "(3 pairs)" in output and "Remedy: " in output and "NVSHMEM" in output
+
+
+def test_under_torchrun_a_failure_is_printed_once_and_sets_the_status():
+    launcher = [*TORCHRUN, "--nproc-per-node=2"]
+    status, output = finish(
+        start("--json", launcher=launcher, DEEP_EP_FAST_BACKEND="fast", **NO_GPU)
+    )
+    told = json.loads(output)
+    assert (status, told["ok"], told["fast_path"], told["ranks"]) == (1, False, False, 2)
+    assert statuses(output).items() >= {"GPU": "failed", "reference": "ok"}.items()
+    assert all(found["remedy"] for found in told["checks"] if found["status"] == "failed")
+
+
+def as_slurm_task(rank, size):
+    return {
+        "SLURM_PROCID": str(rank),
+        "SLURM_LOCALID": str(rank),
+        "SLURM_STEP_NUM_TASKS": str(size),
+        "SLURM_STEP_NODELIST": "localhost",
+        "SLURM_JOB_ID": "77",
+        "SLURM_STEP_ID": "0",
+    }
+
+
+@pytest.mark.parametrize("num_started", [2, 1])
+def test_under_srun(num_started):
+    port = str(dist.TCPStore("127.0.0.1", 0, is_master=True).port)
+    timeout = "60" if num_started == 2 else "1"
+    tasks = [
+        start("--json", "--timeout", timeout, MASTER_PORT=port, **as_slurm_task(rank, 2), **NO_GPU)
+        for rank in range(num_started)
+    ]
+    (status, output), *others = map(finish, tasks)
+    if num_started == 2:
+        assert (status, others[0][0], statuses(output)["reference"]) == (0, 0, "ok")
+    else:
+        assert (status, statuses(output)) == (1, {"ranks": "failed"})
+
+
+@pytest.mark.parametrize(
+    ("hosts", "first"),
+    [
+        ("gpu7", "gpu7"),
+        ("gpu[07,09-12],other", "gpu07"),
+        ("a,b[1-2]", "a"),
+        ("r[2-3]n[1,4]", "r2n1"),
+    ],
+)
+def test_slurms_first_host_is_the_meeting_point(hosts, first):
+    launch = launchers.find(as_slurm_task(3, 8) | {"SLURM_STEP_NODELIST": hosts})
+    assert launch == (3, 8, 3, f"tcp://{first}:22849")
+    assert launchers.find({"SLURM_PROCID": "0", "SLURM_NTASKS": "8"}) is None  # A batch script.
+
+
+def exchange_over_a_bad_link(rank):
+    real = Wire.all_to_all
+
+    def garble(wire, transfers, sent, received, *others):
+        real(wire, transfers, sent, received, *others)
+        if rank.index == 5 and (into := transfers[0][1]).dtype == torch.bfloat16:
+            into[sum(received[:2])] += 1
+
+    with mock.patch.object(Wire, "all_to_all", garble):
+        return from_all(rank, exchange.try_backend("reference", rank.device, 30))
+
+
+def test_wrong_rows_are_traced_to_their_pair(cpu_pool):
+    by_rank = [[finding] for finding in cpu_pool.run(exchange_over_a_bad_link)[0]]
+    diagnosis = Diagnosis(8, merge(by_rank))
+    assert diagnosis.has_failed and diagnosis.verdict == "Not healthy: reference."
+    assert "rank 5: the rows exchanged with rank 2 are wrong" in diagnosis.as_text()
+    assert "rank 2: the rows exchanged with rank 5 are wrong" in diagnosis.as_text()
+
+
+def test_each_problem_of_a_machine_has_a_remedy(monkeypatch):
+    gpu, card = torch.device("cuda", 0), mock.Mock(total_memory=16 << 30)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: card)
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    monkeypatch.setattr(machine._native, "driver_version", lambda: 12040)
+    monkeypatch.setattr(machine.peers, "link_problem", lambda *uuids: "no way" * (uuids[2] == "c"))
+    monkeypatch.setitem(sys.modules, "cupy_backends.cuda.libs", None)
+
+    def failures(architecture):
+        monkeypatch.setattr(machine, "architecture_of", lambda _: architecture)
+        found = machine.examine(gpu) + machine.peer_access(gpu, "a", {1: "b", 2: "c"})
+        return {one.check: f"{one.detail} {one.remedy}" for one in found if one.status == "failed"}
+
+    old, new = failures(75), failures(90)
+    assert "sm_75" in old["GPU"] and "BACKEND=reference" in old["GPU"] and "GPU" not in new
+    assert "for CUDA 12.4" in new["driver"] and "newer NVIDIA driver" in new["driver"]
+    assert "CuPy" in new["compiler"] and "[cu13]" in new["compiler"]
+    assert "toward rank 2, no way" in new["peer access"] and "topo -m" in new["peer access"]
+
+
+@pytest.mark.gpu
+def test_a_healthy_gpu(shared_gpu):
+    status, output = finish(start("--json", "--ranks", "3"))
+    assert status == 0 and json.loads(output)["fast_path"], output
+    healthy = dict.fromkeys(("GPU", "driver", "compiler", "reference", "fast path"), "ok")
+    assert statuses(output).items() >= healthy.items()
