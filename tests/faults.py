@@ -140,11 +140,11 @@ class StandIn(ReferenceBackend):
     def ledger(self):
         return Ledger(self._topology.num_ranks)
 
-    def reset(self, series, timeout):
+    def recover(self, roll, operation, timeout):
         self.restart()
 
     def forget_failure(self):
-        """`reset` has."""
+        """`recover` has."""
 
     def release(self):
         """It holds nothing."""

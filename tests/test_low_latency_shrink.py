@@ -52,9 +52,10 @@ def test_the_survivors_of_a_dead_rank_go_on(pool):  # DeepEP#370
     run_losing(pool.device, [2], shrink_around_the_last_rank)
 
 
+@pytest.mark.parametrize("way_back", ["recover", "low_latency_clean_mask_buffer"])
 @pytest.mark.parametrize("missed", ["dispatch", "combine", "hooks", "growth", "barrier"])
 @on_ranks(3)
-def test_a_slow_rank_is_masked_and_readmitted(rank, missed):
+def test_a_slow_rank_is_masked_and_readmitted(rank, missed, way_back):
     buffer, batch = warmed_up(rank, **SHRINK)
     if missed == "growth":
         batch = Decoding(rank, topk=4, max_tokens=300)
@@ -81,7 +82,7 @@ def test_a_slow_rank_is_masked_and_readmitted(rank, missed):
         assert masks(buffer, rank) == [1, 0, 1] and time.monotonic() - start < 10
 
     buffer = new_buffer(rank, **SHRINK)
-    buffer.recover()
+    getattr(buffer, way_back)()
     assert masks(buffer, rank) == [0, 0, 0]
     batch.decode(buffer)
     Batch(rank).round_trip(buffer)

@@ -96,6 +96,7 @@ struct Handshake {
       if (is_awaited) is_silent = patience.has_run_out(position + 1, waited);
       return ballot(is_awaited);
     });
+    is_silent |= is_member && patience.has_left();  // Its header is there, but it has gone on.
     if (any_lane(is_silent)) mask_silent_ranks(node, call, ballot(is_silent));
     is_member &= !is_silent;
   }

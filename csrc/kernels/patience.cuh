@@ -30,12 +30,15 @@ class Patience {
     store_relaxed(&theirs.excuses[node_.rank], place << kPlaceShift | ticks);
   }
 
+  // Whether a timeout of the lane's rank has masked us.
+  __device__ bool has_left() const {
+    return load_relaxed(&node_.region->control.inbox.has_left[lane_id()]) == 1 + generation(node_);
+  }
+
   // With the lane's rank. It is excused only for waits that come before ours.
   __device__ bool has_run_out(Position position, u64 waited_ns) {
     if (lane_id() == node_.rank) return false;
-    if (load_relaxed(&node_.region->control.inbox.has_left[lane_id()]) == 1 + generation(node_)) {
-      return true;
-    }
+    if (has_left()) return true;
     const u64 excuse = load_relaxed(&node_.region->control.inbox.excuses[lane_id()]);
     const u64 place = excuse >> kPlaceShift;
     const u32 generations_behind = (generation(node_) - place) % kGenerations;

@@ -13,6 +13,7 @@ from deep_ep_reference import (
     Layout,
     Payload,
     Plan,
+    RollCall,
     Routing,
     Topology,
 )
@@ -137,6 +138,16 @@ class CudaBackend:
     def reset(self, series: int, timeout: float) -> None:
         self._epoch = first_epoch(series)
         self.launcher.reset(self._epoch, self.low_latency.start_afresh(series), timeout)
+
+    def recover(self, roll: RollCall, operation: str, timeout: float) -> None:
+        """Collective. The failure stands until `forget_failure`."""
+        inboxes = self.low_latency.inboxes
+        self.drain(timeout)
+        # A peer's last kernel may have to run into its own timeout first.
+        names = roll.gather(operation, inboxes.whole(), 2 * timeout)
+        inboxes.keep_only(set.intersection(*map(set, names)))
+        self.reset(roll.series, timeout)
+        roll.gather(operation, "reset", timeout)
 
     def restart(self) -> None:
         self._epoch = (self._epoch + (1 << _native.GENERATION_BIT)) % (1 << 64)

@@ -1,5 +1,7 @@
 """The memory into which peers write low-latency calls: its layout, its size and its growth."""
 
+import zlib
+from collections.abc import Collection
 from typing import NamedTuple
 
 import torch
@@ -75,6 +77,7 @@ class Inbox(NamedTuple):
     slot_bytes: int
     absent: frozenset[int]  # The ranks that were masked when it was made.
     addresses: list[int]  # Of each rank's.
+    name: int  # The same on the ranks that made it together.
 
 
 class Inboxes:
@@ -110,6 +113,14 @@ class Inboxes:
         self._inboxes.append(inbox)
         return inbox
 
+    def whole(self) -> list[int]:
+        """The names of those that this rank believes all ranks to have."""
+        return [inbox.name for inbox in self._inboxes if not inbox.absent]
+
+    def keep_only(self, names: Collection[int]) -> None:
+        """For new calls. A timeout in the midst of adding one can leave ranks in disagreement."""
+        self._inboxes = [inbox for inbox in self._inboxes if inbox.absent or inbox.name in names]
+
     def _add(self, call: Call, room: int, isolates: bool) -> Inbox:
         launcher, rank = self._launcher, self._topology.rank
         slot_bytes = room * self._topology.num_ranks if isolates else room
@@ -132,16 +143,21 @@ class Inboxes:
             launcher.endpoint.drop_last_inbox()  # No peer has mapped it.
             raise
 
-        problem, members = None, launcher.report.members
-        absent = frozenset(peer for peer in range(len(addresses)) if not members >> peer & 1)
-        for peer in set(range(len(addresses))) - absent - {rank}:
+        problem, handles = None, {peer: launcher.report.reason(peer) for peer in self._members()}
+        for peer in handles.keys() - {rank}:
             try:
-                theirs = bytes.fromhex(launcher.report.reason(peer).decode())
-                addresses[peer] = launcher.endpoint.map(theirs)
+                addresses[peer] = launcher.endpoint.map(bytes.fromhex(handles[peer].decode()))
             except _native.CudaError as error:
                 problem = CapacityError(f"it cannot map the inbox of rank {peer}: {error}.")
-        launcher.announce(call, problem)
-        return Inbox(room, isolates, slot_bytes, absent, addresses)
+        launcher.announce(call, problem, stamp=slot_bytes)
+        absent = frozenset(range(len(addresses))).difference(self._members())
+        name = zlib.crc32(b"".join(handles.values()))
+        return Inbox(room, isolates, slot_bytes, absent, addresses, name)
+
+    def _members(self) -> list[int]:
+        """Of the last announcement. Its timeout may have masked some."""
+        members = self._launcher.report.members
+        return [rank for rank in range(self._topology.num_ranks) if members >> rank & 1]
 
 
 def _hint_for(room: int, num_ranks: int) -> int:

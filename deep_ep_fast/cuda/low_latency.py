@@ -48,7 +48,7 @@ class LowLatency:
     ) -> None:
         self._launcher, self._topology = launcher, topology
         self._geometry, self._device = geometry, device
-        self._inboxes = inbox.Inboxes(launcher, topology)
+        self.inboxes = inbox.Inboxes(launcher, topology)
         self.prepared: dict[Call, Prepared] = {}
         self.repeats: dict[object, Prepared] = {}  # The same, by whatever a front end finds faster.
         self._masked: frozenset[int] = frozenset()  # As far as the host knows. Timeouts mask too.
@@ -59,7 +59,7 @@ class LowLatency:
         """Collective. A hint that cannot be met is no error: calls then take what they need."""
         if slot_bytes := inbox.slot_bytes_within(hint, self._topology.num_ranks):
             try:
-                self._inboxes.provide(call, slot_bytes, slot_bytes, frozenset(), isolates)
+                self.inboxes.provide(call, slot_bytes, slot_bytes, frozenset(), isolates)
             except CapacityError as error:
                 logger.info("num_rdma_bytes is not reserved: %s", error)
 
@@ -156,7 +156,7 @@ class LowLatency:
             else inbox.combine_layout(shape, row_type.itemsize)
         )
         wanted = inbox.round_trip_bytes(shape, row_type.itemsize, sources)
-        memory = self._inboxes.provide(call, layout.num_bytes, wanted, self._masked, call.masks)
+        memory = self.inboxes.provide(call, layout.num_bytes, wanted, self._masked, call.masks)
         self._masked |= memory.absent
 
         num_experts, parts = call.signature.num_experts, expert_plan.parts(shape)

@@ -196,13 +196,9 @@ class Session:
     def recover(self, group: dist.ProcessGroup, policy: Policy) -> None:
         with self, self.journaled(_RECOVER):
             self.hooks.finish_all()
-            roll, fast, timeout = self._meet_again(group, policy), self.fast, policy.timeout
+            roll, fast = self._meet_again(group, policy), self.fast
             if fast is not None:
-                fast.drain(timeout)
-                # A peer's last kernel may have to run into its own timeout first.
-                roll.gather(_RECOVER, "idle", 2 * timeout)
-                fast.reset(roll.series, timeout)
-                roll.gather(_RECOVER, "reset", timeout)
+                fast.recover(roll, _RECOVER, policy.timeout)
             with self.monitor.starting_afresh(roll.series):
                 if fast is not None:
                     fast.forget_failure()
