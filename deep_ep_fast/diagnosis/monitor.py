@@ -115,6 +115,7 @@ class Monitor:
         if self not in _open:
             return
         _open.discard(self)
+        self.log_masked_ranks()
         recorder, exception = self.recorder, _exception_in_flight()
         if exception is not None:
             ending = f"{ending} after {describe_error(exception)}"
