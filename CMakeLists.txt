@@ -8,8 +8,8 @@ find_package(pybind11 CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 
 pybind11_add_module(_native NO_EXTRAS
-  csrc/host/arena.cpp csrc/host/driver.cpp csrc/host/endpoint.cpp csrc/host/module.cpp
-  csrc/host/order.cpp csrc/host/work.cpp)
+  csrc/host/arena.cpp csrc/host/driver.cpp csrc/host/endpoint.cpp csrc/host/exit.cpp
+  csrc/host/module.cpp csrc/host/order.cpp csrc/host/work.cpp)
 target_compile_options(_native PRIVATE -Wall -Wextra)
 target_link_libraries(_native PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 

@@ -5,8 +5,6 @@ import resource
 import shutil
 import signal
 import stat
-import subprocess
-import sys
 import threading
 import time
 from pathlib import Path
@@ -19,7 +17,7 @@ from typer.testing import CliRunner
 from decoding import Decoding
 from deep_ep_fast.cli.app import app
 from deep_ep_fast.diagnosis import dumps
-from faults import die, hasty_buffer, in_own_group, run_losing
+from faults import die, eventually, hasty_buffer, in_own_group, run_losing
 from support import Batch, logged, new_buffer, on_ranks, times_out, variables
 
 VERSION_1 = Path(__file__).with_name("data") / "dumps_v1"
@@ -95,6 +93,16 @@ def test_a_failure_leaves_its_report_on_disk(rank, tmp_path):
 
 
 @on_ranks(2)
+def test_masks_are_in_the_dump(rank, tmp_path):
+    with variables(dump_dir=tmp_path):
+        buffer = hasty_buffer(rank, enable_shrink=True)
+    if rank.index == 0:
+        Decoding(rank).decode(buffer, masked=[1])
+        eventually(lambda: "has masked rank 1" in explain(tmp_path)[1])
+    dist.barrier(rank.group)
+
+
+@on_ranks(2)
 def test_dumps_are_small_private_and_free_of_data(rank, tmp_path):
     folder = tmp_path / "new" / "dumps"
     with variables(dump_dir=folder):
@@ -143,41 +151,6 @@ def test_a_folder_that_cannot_be_used_costs_one_warning(cpu, obstacle, tmp_path)
         with times_out("Its last call was combine"):
             Batch(cpu).dispatch(buffer)
     dist.barrier(cpu.group)
-
-
-JOB = """
-import sys, time, torch, torch.distributed as dist, deep_ep_fast as ep
-rank, port, ending = int(sys.argv[1]), sys.argv[2], sys.argv[3]
-dist.init_process_group("gloo", f"tcp://127.0.0.1:{port}", rank=rank, world_size=2)
-buffer = ep.Buffer(dist.group.WORLD, backend="reference")
-buffer.low_latency_dispatch(torch.ones(1, 8), torch.zeros(1, 1, dtype=torch.int64), 1, 2)
-dist.barrier()
-time.sleep(2 * rank)  # It outlives the store.
-if rank == 1 and ending == "raises":
-    raise KeyError("no such batch")
-"""
-
-
-@pytest.mark.parametrize("ending", ["clean", "raises"])
-def test_only_an_unclean_exit_leaves_anything(ending, tmp_path):
-    port = dist.TCPStore("127.0.0.1", 0, is_master=True).port
-    environment = os.environ | {"DEEP_EP_FAST_DUMP_DIR": str(tmp_path), "GLOO_SOCKET_IFNAME": "lo"}
-    ranks = [
-        subprocess.Popen(
-            [sys.executable, "-c", JOB, rank, str(port), ending],
-            env=environment | {"CUDA_VISIBLE_DEVICES": ""},
-            stderr=subprocess.PIPE,
-            text=True,
-        )
-        for rank in "01"
-    ]
-    printed = "".join(rank.communicate(timeout=120)[1] for rank in ranks)
-    assert [rank.returncode for rank in ranks] == [0, ending == "raises"], printed
-    assert "TCPStore" not in printed and "deep" not in printed, printed
-    if ending == "clean":
-        assert not list(tmp_path.iterdir())
-    else:
-        assert_explains(tmp_path, "No dump of rank 0", "has exited after KeyError: 'no such batch'")
 
 
 def test_dumps_of_format_1_open():

@@ -17,7 +17,7 @@ import torch.distributed as dist
 from decoding import Decoding, captured
 from deep_ep_conformance import RankPool
 from deep_ep_fast import EPError, PeerTimeout
-from deep_ep_fast.diagnosis import monitor, processes
+from deep_ep_fast.diagnosis import mailbox, monitor, processes
 from deep_ep_reference.wire import Wire
 from faults import (
     die,
@@ -80,12 +80,42 @@ def test_a_rank_in_recovery_is_in_a_different_call(rank):
     batch.round_trip(new_buffer(rank))
 
 
+@on_ranks(3)
+def test_a_recovery_names_the_rank_that_stays_away(rank):
+    buffer, batch = hasty_buffer(rank), Batch(rank)
+    if rank.index != 2:
+        with times_out("for rank 2."):
+            batch.dispatch(buffer)
+    dist.barrier(rank.group)
+    if rank.index != 1:
+        said = "recover() (call ", f"from {__file__}:", "never made the call", "in sulk"
+        with times_out(*said) as caught:
+            buffer.recover()
+        assert caught.value.missing_ranks == [1]
+    sulk(rank)
+    new_buffer(rank).recover()
+    batch.round_trip(new_buffer(rank))
+
+
+@on_ranks(3)
+def test_ranks_still_answer_when_another_has_left(rank):
+    buffers = new_buffer(rank), new_buffer(rank, timeout=0.5)
+    if rank.index == 0:
+        for buffer in buffers:
+            buffer.destroy()
+    dist.barrier(rank.group)
+    if rank.index == 1:
+        with times_out("has destroyed its buffers", "never made the call", "in sulk"):
+            Batch(rank).dispatch(buffers[1])
+    sulk(rank)
+
+
 @on_ranks(2)
 def test_ranks_that_wait_in_two_groups_are_told_so(rank):
     buffers = [hasty_buffer(in_own_group(rank, name)) for name in "AB"]
     routing = Batch(rank).routing(buffers[0])
     dist.barrier(rank.group)
-    with times_out("is in a call of another group: dispatch (call ", "in the same order"):
+    with times_out("is in a call of another group: dispatch (call ", "groups in the same order"):
         buffers[rank.index].dispatch(**routing)
     dist.barrier(rank.group)
 
@@ -193,14 +223,14 @@ def test_a_long_wait_is_logged_once(rank, mode):
 
 @on_ranks(2)
 def test_while_all_is_well_nothing_is_said_or_asked(rank):
-    store = rank.group.get_group_store()
+    store = mailbox.root_of(rank.group.get_group_store())
     with logged(logging.DEBUG) as messages:
         buffer, batch = new_buffer(rank), Decoding(rank)
         batch.round_trip(buffer)
         batch.decode(buffer)
         time.sleep(0.4)
     assert not messages
-    mail = f"{buffer._session.monitor._mailbox._name}/"
+    mail = f"deep_ep_fast/{buffer._session.monitor.recorder.group.token}/"
     assert not any(store.check([mail + key]) for key in ("inquiries", "bell/0", "answer/0"))
     dist.barrier(rank.group)
     if rank.index == 0:  # Those are the keys that trouble would show in.

@@ -48,7 +48,9 @@ def test_a_late_rank_is_awaited_up_to_the_timeout(rank):  # sglang#23185
 @on_ranks(3)
 def test_a_rank_that_builds_no_buffer_is_named(rank):
     if rank.index != 1:
-        with times_out("Buffer()", "for rank 1") as caught:
+        with times_out(
+            "Buffer()", "for rank 1", f"global rank {dist.get_global_rank(rank.group, 1)}"
+        ) as caught:
             new_buffer(rank, timeout=SHORT)
         assert caught.value.missing_ranks == [1]
 
@@ -66,7 +68,11 @@ def test_ctrl_c_ends_a_wait_and_other_threads_run_meanwhile(rank):
         with raises_promptly(PeerTimeout, "rank 0 was interrupted"):
             buffer.check()
     dist.barrier(rank.group)
+    if rank.index == 1:
+        with raises_promptly(PeerTimeout, "rank 0 was interrupted"):
+            buffer.dispatch(**routing)
     buffer.recover()
+    dist.barrier(rank.group)  # No transfer was left half made.
     batch.round_trip(buffer)
 
 

@@ -6,6 +6,7 @@
 #include <cstring>
 
 #include "endpoint.h"
+#include "exit.h"
 
 namespace py = pybind11;
 using namespace deep_ep_fast;
@@ -338,6 +339,7 @@ PYBIND11_MODULE(_native, module) {
   module.attr("HOOK_CELLS") = kHookCells;
   module.def("driver_version", &driver_version);
   module.def("device_uuid", &device_uuid);
+  module.def("remove_on_clean_exit", &remove_on_clean_exit);
   module.def("link_to", &link_to);
   module.def("await_background_releases", &cu::await_background_releases, WithoutGil());
 

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from .. import settings
+from ..cuda import _native
 from .records import Entry, Group, Identity, Site, State, Testimony
 
 logger = logging.getLogger("deep_ep_fast")
@@ -98,6 +99,10 @@ class DumpFile:
         if self.path is not None:
             with suppress(OSError):
                 self.path.unlink()
+
+    def remove_on_clean_exit(self) -> None:
+        if self.path is not None:
+            _native.remove_on_clean_exit(os.fsencode(self.path))
 
     def _write(self, section: slice, value: object) -> None:
         data = _framed(value)

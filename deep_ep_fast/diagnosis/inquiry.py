@@ -12,7 +12,7 @@ from . import dumps, processes, report
 from .blame import Witness
 from .mailbox import Mailbox
 from .processes import Condition
-from .records import Group, Identity, Testimony, Wait
+from .records import RECOVERY, Group, Identity, State, Testimony, Wait
 from .report import Report
 
 _ANSWER_SECONDS = 1.5
@@ -75,6 +75,11 @@ class Inquiry:
             ]
             witnesses = {rank: witnesses[rank] for rank in (ours.identity.rank, *known)}
             ours.wait = ours.wait._replace(awaited=known)
+        if ours.wait is not None and ours.wait.site.operation == RECOVERY:
+            for _, told in witnesses.values():  # The failure that led here is no longer the point.
+                if told and told.failure and not (told.wait and told.wait.site[0] == RECOVERY):
+                    told.wait, told.failure = None, ""
+                    told.entries = [entry._replace(state=State.RAISED) for entry in told.entries]
         headline = "" if error.missing_ranks and self._roster else str(error)
         written = report.write(self._group, self._roster, witnesses, headline)
         if written is None and ours.entries and ours.wait is None:  # It failed without waiting.

@@ -1,5 +1,6 @@
 """A rank's last calls: what they were, from which line, and how far they came. Never any data."""
 
+import contextlib
 import os
 import sys
 import time
@@ -14,7 +15,7 @@ from .records import Entry, Site, State
 SITE_BITS = 20  # A call's *tag* is its number << SITE_BITS | its site's. Kernels hand it back.
 
 _MAX_SITES = 1 << 16
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_OUR_FILES = (os.path.dirname(os.path.dirname(__file__)) + os.sep, contextlib.__file__)
 _UNKNOWN = Site("a call", "an unknown place")
 
 
@@ -70,7 +71,7 @@ class Journal:
 
 def _first_frame_outside() -> FrameType:
     frame = sys._getframe(2)
-    while frame.f_back is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(_OUR_FILES):
         frame = frame.f_back
     return frame
 

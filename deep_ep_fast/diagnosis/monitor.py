@@ -1,8 +1,7 @@
 """Watches one group from a thread, so that trouble is told even if no Python call is made."""
 
-import atexit
 import logging
-import multiprocessing.util
+import multiprocessing
 import os
 import sys
 import threading
@@ -14,11 +13,11 @@ import torch.distributed as dist
 
 from deep_ep_reference import EPError, PeerTimeout
 
-from . import processes, report
+from . import endings, processes, report
 from .inquiry import Inquiry
 from .mailbox import Mailbox
 from .processes import Condition
-from .recorder import Recorder, describe_error
+from .recorder import Recorder
 from .records import Identity, Testimony, Wait, name_call
 from .report import Report
 
@@ -33,10 +32,7 @@ _IDLE_SAVE_SECONDS = 1.0
 _EXIT_SECONDS = 1.0
 _TOGETHER_SECONDS = 0.25  # Timeouts this close, in two groups, are taken for one deadlock.
 _LINGER_SECONDS = 0.5  # For the peers to fetch the report, should this process host the store.
-
-_open: set["Monitor"] = set()
-_threads: set[threading.Thread] = set()
-_hooked_pid = 0
+_LONGEST_EVENT = 500
 
 
 class Monitor:
@@ -51,16 +47,18 @@ class Monitor:
         self._announced: object = None
         self._farewell: Testimony | None = None
         self._closed = threading.Event()
-        _close_at_exit()
-        _open.add(self)
-        watcher = threading.Thread(target=self._watch, name="deep-ep-fast watcher", daemon=True)
-        _threads.add(watcher)
-        watcher.start()
+        self._saving = threading.RLock()  # The last save must stay the last.
+        self.watcher = threading.Thread(
+            target=self._watch, name="deep-ep-fast watcher", daemon=True
+        )
+        endings.enlist(self)
+        self.watcher.start()
 
-    def listen(self, store: dist.Store, name: str, members: list[Identity]) -> None:
+    def listen(self, group: dist.ProcessGroup, members: list[Identity]) -> None:
         self.recorder.enrol(members)
-        rank = self.recorder.identity.rank
-        self._mailbox = Mailbox(store, f"{name}/mail", rank, len(members), self._testify)
+        store, token = group.get_group_store(), self.recorder.group.token
+        self._mailbox = Mailbox(store, token, group.rank(), len(members), self._testify)
+        endings.mind_store(group)
 
     def inquire(self, error: PeerTimeout, is_shared: bool = True) -> Report:
         """Ranks share one report on a lasting failure, however late each learns of it."""
@@ -92,6 +90,7 @@ class Monitor:
             self.log_masked_ranks()
             yield
             self._settled = self.recorder.failure = None
+            self.recorder.masks.clear()
             self._restarts += 1
             if series is not None:
                 self._series, self._restarts = series, 0
@@ -104,34 +103,40 @@ class Monitor:
             while pending:
                 events.append(pending.popleft())
         for call, ranks in events:
-            logger.warning(
-                "%s: rank %d of %s has masked %s, and goes on without those experts. "
-                "recover() or low_latency_clean_mask_buffer() readmits ranks that are alive.",
-                *(call, recorder.identity.rank, recorder.group, self._introduce(ranks)),
+            event = (
+                f"{call}: rank {recorder.identity.rank} of {recorder.group} has masked "
+                f"{self._introduce(ranks)}, and goes on without those experts."
             )
+            recorder.masks.append(event[:_LONGEST_EVENT])
+            logger.warning("%s recover() readmits ranks that are alive.", event)
 
-    def close(self, ending: str = "has destroyed its buffers") -> None:
+    @property
+    def is_closed(self) -> bool:
+        return self._closed.is_set()
+
+    def close(self, ending: str = "has destroyed its buffers", is_exit: bool = False) -> None:
         """Never waits. The dump stays if anything has gone wrong."""
-        if self not in _open:
+        recorder, error = self.recorder, endings.exception_in_flight()
+        if self.is_closed or recorder.identity.pid != os.getpid():
             return
-        _open.discard(self)
         self.log_masked_ranks()
-        recorder, exception = self.recorder, _exception_in_flight()
-        if exception is not None:
-            ending = f"{ending} after {describe_error(exception)}"
-        self._farewell = recorder.testify()
-        self._farewell.ending = ending
-        if exception is None and recorder.failure is None and self._farewell.wait is None:
+        with self._saving:
+            self._farewell = recorder.save_ending(ending, error)
+            self._closed.set()
+        if recorder.failure is not None or self._farewell.wait is not None:
+            return
+        # An exception may yet be caught, and a call of sys.exit cannot be seen from here.
+        sees_status = multiprocessing.parent_process() is None
+        if error is None and not (is_exit and sees_status):
             recorder.file.remove()
         else:
-            recorder.save(has_stack=False, ending=ending)
-        self._closed.set()
+            recorder.file.remove_on_clean_exit()
 
     def _testify(self) -> Testimony:
         testimony, now = self.recorder.testify(), time.monotonic()
-        for other in list(_open - {self}):
+        for other in list(endings.monitors - {self}):
             is_recent = other._settled is None or now - other._settled_at < _TOGETHER_SECONDS
-            if is_recent and (wait := other.recorder.wait()) is not None:
+            if is_recent and not other.is_closed and (wait := other.recorder.wait()) is not None:
                 call = name_call(wait.site, wait.number)
                 awaited = other._introduce(wait.awaited)
                 testimony.elsewhere.append(f"{call} of {other.recorder.group} awaits {awaited}")
@@ -152,13 +157,15 @@ class Monitor:
             is_asleep = now - last_call >= 2 * _IDLE_SAVE_SECONDS and wait is None
             if now - saved >= (_IDLE_SAVE_SECONDS if is_asleep else _SAVE_SECONDS):
                 saved = now
-                if not self._closed.is_set():
-                    recorder.save(has_stack=is_idle)
+                with self._saving:
+                    if not self.is_closed:
+                        recorder.save(has_stack=is_idle)
         self.look_for_failure = lambda: None
         if self._mailbox is not None and self._farewell is not None:
             self._mailbox.leave(self._farewell)
             self._mailbox.listener.join(_EXIT_SECONDS)
-        _threads.discard(threading.current_thread())
+        self._mailbox = None
+        endings.monitors.discard(self)
 
     def _announce(self, wait: Wait) -> None:
         occasion = (wait.site, wait.number, wait.lane, wait.epoch)
@@ -192,30 +199,3 @@ def _abort() -> None:
             stream.flush()
     time.sleep(_LINGER_SECONDS)
     os._exit(ABORT_STATUS)
-
-
-def _exception_in_flight() -> BaseException | None:
-    """One that is unwinding the stack, or that has ended the program."""
-    error = sys.exc_info()[1] or getattr(sys, "last_value", None)
-    return None if isinstance(error, SystemExit) and not error.code else error
-
-
-def _close_at_exit() -> None:
-    global _hooked_pid
-    if _hooked_pid != os.getpid():
-        _hooked_pid = os.getpid()
-        _open.clear()  # Those of a process that this one was forked from.
-        _threads.clear()
-        atexit.register(close_all)
-        multiprocessing.util.Finalize(None, close_all, exitpriority=0)  # Its children skip atexit.
-
-
-def close_all() -> None:
-    """A thread that is inside torch while Python finalizes can crash the process."""
-    if _hooked_pid != os.getpid():
-        return
-    for monitor in list(_open):
-        monitor.close("has exited")
-    deadline = time.monotonic() + _EXIT_SECONDS
-    for thread in list(_threads):
-        thread.join(max(deadline - time.monotonic(), 0))

@@ -44,6 +44,8 @@ def _explain_group(group: Group, found: dict[int, Dump]) -> str:
             "keep theirs unless DEEP_EP_FAST_DUMP_DIR is shared."
         )
 
+    lines += [event for one in list(told.values())[: report.RANKS_IN_FULL] for event in one.masks]
+
     # A verdict that the ranks reached while they lived is better than any from here.
     reports = dict.fromkeys(testimony.report for testimony in told.values() if testimony.report)
     if reports:
@@ -53,10 +55,11 @@ def _explain_group(group: Group, found: dict[int, Dump]) -> str:
     witnesses = {rank: Witness(_condition(one, waited_until), one) for rank, one in told.items()}
     if (written := report.write(group, roster, witnesses)) is not None:
         return "\n".join([*lines, written.text])
-    lines.append("No rank was waiting for another.")
+    lines.append("No rank was waiting for another at the end.")
     for testimony in list(told.values())[: report.RANKS_IN_FULL]:
         lines += [f"{_fate(testimony.identity, testimony)}. Its last calls:"]
         lines += report.last_calls(testimony.entries)
+        lines += [f"  It had failed with {testimony.failure}"] * bool(testimony.failure)
     return "\n".join(lines)
 
 

@@ -5,6 +5,7 @@ import os
 import socket
 import sys
 import threading
+import traceback
 from contextlib import suppress
 from enum import Enum
 from pathlib import Path
@@ -17,6 +18,7 @@ from .records import Identity
 
 _STACK_FRAMES = 10
 _STATE_FIELD, _START_FIELD = 0, 19  # In /proc/PID/stat, after the command.
+_LISTENING = "0A"  # In /proc/net/tcp.
 
 _collector_lock = threading.RLock()
 
@@ -62,19 +64,41 @@ def condition_of(silent: Identity) -> Condition:
     return Condition.STOPPED if stat[_STATE_FIELD] in "Tt" else Condition.MUTE
 
 
+def listens_on(port: int) -> bool:
+    sockets = set()
+    for table in ("tcp", "tcp6"):
+        with suppress(OSError):
+            for line in Path("/proc/net", table).read_text().splitlines()[1:]:
+                _, address, _, state, *_, inode = line.split()[:10]
+                if state == _LISTENING and address.endswith(f":{port:04X}"):
+                    sockets.add(f"socket:[{inode}]")
+    for descriptor in Path("/proc/self/fd").glob("*") if sockets else ():
+        with suppress(OSError):
+            if os.readlink(descriptor) in sockets:
+                return True
+    return False
+
+
+def stack_at(error: BaseException) -> list[str]:
+    """Where it was raised."""
+    frames = list(traceback.walk_tb(error.__traceback__))[-_STACK_FRAMES:]
+    return [_name_frame(frame, line) for frame, line in frames]
+
+
 def stack_of(thread: int) -> list[str]:
     """Its innermost frames, outermost first. The main thread's, if that one has ended."""
     frames = _current_frames()
     frame = frames.get(thread) or frames.get(threading.main_thread().ident or 0)
     lines: list[str] = []
     while frame is not None and len(lines) < _STACK_FRAMES:
-        code = frame.f_code
-        lines.insert(
-            0, f'File "{code.co_filename[-200:]}", line {frame.f_lineno}, in {code.co_name}'
-        )
+        lines.insert(0, _name_frame(frame, frame.f_lineno))
         frame = frame.f_back
     frames.clear()  # It holds this very frame, and the cycle would keep other threads' tensors.
     return lines
+
+
+def _name_frame(frame: FrameType, line: int) -> str:
+    return f'File "{frame.f_code.co_filename[-200:]}", line {line}, in {frame.f_code.co_name}'
 
 
 def _current_frames() -> dict[int, FrameType]:

@@ -1,12 +1,14 @@
 """What this rank can say of itself in one group, at any moment and from any thread."""
 
 import time
+from collections import deque
 from contextlib import suppress
+from dataclasses import replace
 from typing import Protocol
 
 import torch.distributed as dist
 
-from deep_ep_reference import EPError, Progress
+from deep_ep_reference import EPError, PeerTimeout, Progress
 from deep_ep_reference.verdict import first_line
 
 from . import processes
@@ -14,7 +16,7 @@ from .dumps import DumpFile
 from .journal import Journal
 from .records import GpuProgress, Group, Identity, Site, State, Testimony, Wait
 
-_LONGEST_FAILURE, _LONGEST_REPORT = 400, 8000
+_LONGEST_FAILURE, _LONGEST_REPORT = 400, 6000
 
 
 class Gauges(Protocol):
@@ -39,6 +41,7 @@ class Recorder:
         self.roster: dict[int, Identity] = {}
         self.gauges: Gauges | None = None
         self.failure: EPError | None = None
+        self.masks: deque[str] = deque(maxlen=4)
 
     def name_job(self, token: str) -> None:
         self.group = self.group._replace(token=token)
@@ -49,8 +52,9 @@ class Recorder:
         self.file.write_roster(members)
 
     def wait(self) -> Wait | None:
-        """The kernel's if there is one, since that began first."""
-        gauges, host = self.gauges, self.progress.wait
+        """The kernel's comes first, unless it is that of a failure which the host is past."""
+        host = self.progress.wait
+        gauges = None if host is not None and self.failure is not None else self.gauges
         if gauges is not None and (wait := gauges.wait(self.journal)) is not None:
             return wait
         if host is None:
@@ -68,16 +72,30 @@ class Recorder:
         testimony.entries = self.journal.entries(states)
         return testimony
 
-    def save(self, has_stack: bool, ending: str = "") -> None:
-        testimony, states = self._status(has_stack)
+    def save(self, has_stack: bool) -> None:
+        self._save(*self._status(has_stack))
+
+    def save_ending(self, ending: str, error: BaseException | None) -> Testimony:
+        testimony, states = self._status(has_stack=False)
         testimony.ending = ending
-        if (failure := self.failure) is not None and not getattr(failure, "needs_inquiry", False):
+        if error is not None:
+            testimony.ending += f" after {describe_error(error)}"
+            testimony.stack = processes.stack_at(error)
+        self._save(replace(testimony), states)
+        testimony.entries = self.journal.entries(states)
+        return testimony
+
+    def _save(self, testimony: Testimony, states: dict[int, State]) -> None:
+        failure = self.failure
+        # A timeout that no inquiry has explained says less than the dumps do.
+        if failure is not None and (not isinstance(failure, PeerTimeout) or "\n" in str(failure)):
             testimony.report = f"{type(failure).__name__}: {failure}"[:_LONGEST_REPORT]
         self.file.write_status(testimony, states)
 
     def _status(self, has_stack: bool) -> tuple[Testimony, dict[int, State]]:
         (sent, states), failure = self.gpu_progress(), self.failure
         testimony = Testimony(self.identity, time.time(), wait=self.wait(), sent=sent)
+        testimony.masks = list(self.masks)
         if has_stack:
             testimony.stack = processes.stack_of(self.journal.thread)
         if failure is not None:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any, NamedTuple
 
+RECOVERY = "recover()"
 HOST_LANE = "host"  # Of waits in the reference and in start-up. Kernels have one for each mode.
 
 
@@ -87,6 +88,7 @@ class Testimony:
     failure: str = ""  # Its first line.
     report: str = ""  # All of it. Only in dumps.
     ending: str = ""  # How it left the group, if it has.
+    masks: list[str] = field(default_factory=list)  # Those that timeouts have set.
     elsewhere: list[str] = field(default_factory=list)  # Its waits in other groups.
 
     @staticmethod

@@ -21,7 +21,10 @@ _REMEDIES = {
     Cause.FAILED: "Mend that failure first.",
     Cause.NO_CALL: f"Look there for a skipped call, a caught exception or a deadlock. {_SLOW}",
     Cause.OTHER_CALL: _SAME_ORDER,
-    Cause.OTHER_GROUP: "Ranks that share two groups must use them in the same order.",
+    Cause.OTHER_GROUP: (
+        "If that call awaits a rank that waits here, make all ranks use the two groups in the same "
+        "order. Otherwise the rank that it awaits is at fault, and that group's report says why."
+    ),
     Cause.STUCK_INSIDE: f"Look at its stack for what holds it up. {_SLOW}",
     Cause.GPU_BEHIND: (
         "Its GPU is busy with earlier work, such as a collective that not all ranks have joined. "
@@ -132,9 +135,11 @@ def _describe(
         return lines
     if call is not None and cause is not Cause.OTHER_CALL:
         lines.append(_last_seen(call, told, is_current=condition is Condition.ANSWERS))
-    if told.stack and cause not in (Cause.LEFT, Cause.OTHER_GROUP, Cause.TOO_LATE):
+    if told.stack and cause not in (Cause.OTHER_GROUP, Cause.TOO_LATE):
         lines.append(
-            "  Its stack:" if condition is Condition.ANSWERS else "  Its last known stack:"
+            "  Its stack:"
+            if condition is Condition.ANSWERS and not told.ending
+            else "  Its last known stack:"
         )
         lines += [f"    {frame}" for frame in told.stack]
     return lines

@@ -2,12 +2,14 @@
 
 import uuid
 import weakref
+from contextlib import suppress
 from functools import partial
 
 import torch.distributed as dist
 
-from deep_ep_reference import ArgumentError, EPError, PeerTimeout, RollCall, Signature
+from deep_ep_reference import ArgumentError, EPError, PeerTimeout, RollCall, Signature, verdict
 
+from ..diagnosis import report
 from ..diagnosis.monitor import Monitor
 from ..diagnosis.recorder import Recorder
 from ..diagnosis.records import State
@@ -62,10 +64,21 @@ def _begin(
         journal.set_state(1, State.RAISED)
         try:
             if isinstance(error, PeerTimeout):
-                raise monitor.settle(error, policy.on_timeout == "abort") from None
+                raise monitor.settle(
+                    _with_global_ranks(error, group), policy.on_timeout == "abort"
+                ) from None
             raise
         finally:
             monitor.close("could not build its Buffer")
     journal.set_state(1, State.FINISHED)
-    monitor.listen(roll.store, roll.name, meeting.members)
+    monitor.listen(group, meeting.members)
     return Session(group, roll, meeting, node_id, monitor)
+
+
+def _with_global_ranks(error: PeerTimeout, group: dist.ProcessGroup) -> PeerTimeout:
+    """All that is known of ranks that have not come."""
+    with suppress(RuntimeError, ValueError):  # Torch may not know the group.
+        if ranks := [dist.get_global_rank(group, rank) for rank in error.missing_ranks]:
+            said = f"{error} That is global {report.some_ranks(ranks)}."
+            return verdict.unexplained(said, error.missing_ranks)
+    return error

@@ -26,15 +26,13 @@ from ..cuda.backend import CudaBackend
 from ..cuda.startup import start_cuda_backend
 from ..diagnosis import contexts
 from ..diagnosis.monitor import Monitor
-from ..diagnosis.records import State
+from ..diagnosis.records import RECOVERY, State
 from ..policy import Policy
 from . import discovery
 from .hooks import HookWindow
 from .supervision import Comparing, Confirming
 
 logger = logging.getLogger("deep_ep_fast")
-
-_RECOVER = "recover()"
 
 
 class Session:
@@ -194,11 +192,11 @@ class Session:
                     transport.restart()
 
     def recover(self, group: dist.ProcessGroup, policy: Policy) -> None:
-        with self, self.journaled(_RECOVER):
+        with self, self.journaled(RECOVERY):
             self.hooks.finish_all()
             roll, fast = self._meet_again(group, policy), self.fast
             if fast is not None:
-                fast.recover(roll, _RECOVER, policy.timeout)
+                fast.recover(roll, RECOVERY, policy.timeout)
             with self.monitor.starting_afresh(roll.series):
                 if fast is not None:
                     fast.forget_failure()
@@ -260,9 +258,9 @@ class Session:
     def _meet_again(self, group: dist.ProcessGroup, policy: Policy) -> RollCall:
         """A rank that has missed earlier attempts passes over them."""
         while True:
-            roll = self._new_roll(group, _RECOVER, policy.timeout)
+            roll = self._new_roll(group, RECOVERY, policy.timeout)
             try:
-                discovery.meet(_RECOVER, roll, self.monitor.recorder.identity, self.node_id, policy)
+                discovery.meet(RECOVERY, roll, self.monitor.recorder.identity, self.node_id, policy)
                 return roll
             except PeerTimeout as error:
                 if self.topology.rank not in error.missing_ranks:

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 
 from .progress import HostWait, Progress
-from .verdict import lost_store, timed_out
+from .verdict import interrupted, lost_store, timed_out
 from .waiting import Overdue, wait_until, within
 
 STORE_SECONDS = 1.5  # A store that takes this much longer than a wait should is taken for lost.
@@ -65,6 +65,9 @@ class RollCall:
             self._take_roll, operation, json.dumps([self.rank, message]), timeout, cancel
         )
         closer, waited, lines = self.ask_store(operation, timeout, take, cancel)
+        if lines is None:
+            self.progress.wait = None
+            raise interrupted(operation, closer)
         messages = dict(json.loads(line) for line in lines.splitlines())
         missing = [rank for rank in self.members if rank not in messages]
         waits = missing and self.rank not in missing
@@ -106,8 +109,8 @@ class RollCall:
         is_closed = not is_last and wait_until(
             lambda: cancel.is_set() or store.check([closed]), timeout, show_wait
         )
-        if cancel.is_set():
-            return []
+        if cancel.is_set():  # Or a latecomer would go on as if this rank were still here.
+            return list(json.loads(store.compare_set(closed, "", json.dumps([self.rank, 0, None]))))
         if is_closed:
             roll = store.get(closed)
         else:

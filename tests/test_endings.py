@@ -1,0 +1,55 @@
+"""How whole processes end: quietly and without a trace, unless something has gone wrong."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch.distributed as dist
+
+from deep_ep_fast.diagnosis import offline
+
+
+def run_job(ending, folder, size=2):
+    port = dist.TCPStore("127.0.0.1", 0, is_master=True).port
+    job = Path(__file__).with_name("endings_job.py")
+    ours = {"DEEP_EP_FAST_DUMP_DIR": str(folder), "GLOO_SOCKET_IFNAME": "lo"}
+    ranks = [
+        subprocess.Popen(
+            [sys.executable, job, str(rank), str(size), str(port), ending],
+            env=os.environ | ours | {"CUDA_VISIBLE_DEVICES": ""},
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+        for rank in range(size)
+    ]
+    try:
+        printed = "".join(rank.communicate(timeout=120)[1] for rank in ranks)
+    finally:
+        for rank in ranks:
+            rank.kill()
+    assert "recvValue" not in printed and "terminate called" not in printed, printed
+    return [rank.returncode for rank in ranks], printed
+
+
+@pytest.mark.parametrize(("ending", "size"), [("plain", 4), ("catches", 2), ("starts again", 2)])
+def test_a_clean_exit_leaves_nothing(ending, size, tmp_path):
+    statuses, printed = run_job(ending, tmp_path, size)
+    assert statuses == [0] * size and "deep" not in printed, printed
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("ending", "fragments"),
+    [
+        ("raises", ["No dump of rank 0", "has exited after KeyError: 'no such batch'"]),
+        ("exits with 3", ["rank 1 (global rank 1", "has exited. Its last calls"]),
+        ("is interrupted", ["for rank 1.", "after KeyboardInterrupt", "in load_batch"]),
+    ],
+)
+def test_any_other_exit_can_be_explained(ending, fragments, tmp_path):
+    statuses, printed = run_job(ending, tmp_path)
+    assert statuses[1] != 0, printed
+    (text,) = offline.explain(tmp_path)
+    assert all(fragment in text for fragment in fragments), text
