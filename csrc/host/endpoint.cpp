@@ -109,6 +109,9 @@ void Endpoint::reset(u64 epoch, u64 inbox_epoch) {
   for (Mark& mark : report_->marks) mark.progress &= kFinishedMark | kLowLatencyMark;
   Control& control = node_.region->control;
   driver().set_bytes(reinterpret_cast<cu::Address>(&control), 0, sizeof(Control), stream_);
+  // Epochs are even, and 0 may come up before a bank has been used.
+  driver().set_bytes(reinterpret_cast<cu::Address>(control.opened), 1, sizeof(control.opened),
+                     stream_);
   upload(control.epoch, epoch);
   InboxControl inbox{};
   inbox.clock = inbox_epoch << kTicketBits;
