@@ -29,7 +29,7 @@ format: .venv/installed
 	$(BIN)/clang-format -i $(CUDA_SOURCES)
 
 # Kernels are read from csrc/ when they are compiled. Only the host module needs a new build.
-.venv/installed: pyproject.toml constraints.txt CMakeLists.txt csrc/protocol.h $(wildcard csrc/host/*)
+.venv/installed: pyproject.toml constraints.txt CMakeLists.txt $(wildcard csrc/*.h csrc/host/*)
 	test -d .venv || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[cu13,dev]"
 	touch $@

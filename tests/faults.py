@@ -140,7 +140,7 @@ class StandIn(ReferenceBackend):
     def ledger(self):
         return Ledger(self._topology.num_ranks)
 
-    def recover(self, roll, operation, timeout):
+    def recover(self, roll, operation, timeout, resumes):
         self.restart()
 
     def forget_failure(self):

@@ -124,7 +124,7 @@ def test_each_problem_of_a_machine_has_a_remedy(monkeypatch):
     def failures(architecture):
         monkeypatch.setattr(machine, "architecture_of", lambda _: architecture)
         found = machine.examine(gpu) + machine.peer_access(gpu, "a", {1: "b", 2: "c"})
-        return {one.check: f"{one.detail} {one.remedy}" for one in found if one.status == "failed"}
+        return {one.check: f"{one.detail} {one.remedy}" for one in found if one.remedy}
 
     old, new = failures(75), failures(90)
     assert "sm_75" in old["GPU"] and "BACKEND=reference" in old["GPU"] and "GPU" not in new
@@ -134,8 +134,9 @@ def test_each_problem_of_a_machine_has_a_remedy(monkeypatch):
 
 
 @pytest.mark.gpu
-def test_a_healthy_gpu(shared_gpu):
-    status, output = finish(start("--json", "--ranks", "3"))
+def test_a_healthy_gpu_as_two_nodes(shared_gpu):
+    status, output = finish(start("--json", "--ranks", "3", DEEP_EP_FAST_RANKS_PER_NODE="2"))
+    assert output.count("(3 pairs), on 2 nodes") == 2, output
     assert status == 0 and json.loads(output)["fast_path"], output
     healthy = dict.fromkeys(("GPU", "driver", "compiler", "reference", "fast path"), "ok")
     assert statuses(output).items() >= healthy.items()

@@ -13,8 +13,8 @@ import torch.distributed as dist
 
 import deep_ep_fast as ep
 from deep_ep_fast import ArgumentError, BackendUnavailable, PeerTimeout, RankMismatch
-from deep_ep_fast.cuda import compiler, geometry, peers, startup
-from deep_ep_fast.runtime import mpi
+from deep_ep_fast.cuda import _native, compiler, geometry, peers, stages, startup
+from deep_ep_fast.runtime import discovery, mpi
 from support import Batch, logged, new_buffer, on_ranks, raises_promptly, variables
 
 
@@ -39,11 +39,27 @@ def assert_all_fall_back(rank, *fragments):
 @on_ranks(4)
 def test_nodes_are_found_by_host(rank, hosts):  # DeepEP#477, ray#55720
     with on_hosts(rank, hosts):
-        buffer = new_buffer(rank, backend="auto")
+        buffer = new_buffer(rank, backend="reference")
     ids = torch.tensor([[0, 2], [0, 0], [1, -1]], device=rank.device)
     per_node = {"AABB": [3, 1], "BABA": [2, 1], "ABCD": [2, 1, 1, 0]}[hosts]
     assert buffer.get_dispatch_layout(ids, 4)[1].tolist() == per_node
     Batch(rank).round_trip(buffer)
+
+
+@on_ranks(5)
+def test_ranks_of_one_host_that_cannot_map_each_other_are_separate_nodes(cpu):  # DeepEP#584
+    islands = "ABABA"
+    with (
+        on_hosts(cpu, "XXXXY"),
+        mock.patch.object(discovery, "_gpu_uuid", return_value=str(cpu.index)),
+        mock.patch.object(torch.cuda, "current_device"),
+        mock.patch.object(
+            _native, "link_to", lambda _, peer: (islands[int(peer)] == islands[cpu.index], True)
+        ),
+    ):
+        buffer = new_buffer(cpu)
+    assert buffer._session.topology.nodes == ((0, 2), (1, 3), (4,))
+    Batch(cpu).round_trip(buffer)
 
 
 @on_ranks(4)
@@ -55,14 +71,8 @@ def test_a_variable_groups_consecutive_ranks_into_nodes(cpu):
         new_buffer(cpu, node_id=7)
 
 
-@on_ranks(2)
-def test_several_nodes_use_the_reference(gpu):
-    with on_hosts(gpu, "AB"):
-        assert_all_fall_back(gpu, "spans 2 nodes")
-
-
 @on_ranks(4)
-def test_partial_peer_access_makes_all_ranks_fall_back(gpu):  # DeepEP#584
+def test_a_node_id_that_joins_gpus_without_peer_access_makes_all_fall_back(gpu):  # DeepEP#584
     def link(_device, peer_uuid):
         return int(peer_uuid) // 2 == gpu.index // 2, True
 
@@ -71,6 +81,7 @@ def test_partial_peer_access_makes_all_ranks_fall_back(gpu):  # DeepEP#584
         mock.patch(f"{native}.device_uuid", return_value=str(gpu.index)),
         mock.patch(f"{native}.link_to", link),
     ):
+        new_buffer(gpu, backend="reference", node_id=0)
         assert_all_fall_back(gpu, "rank 0, rank 1", "cannot reach rank 2", "no peer access")
 
 
@@ -93,7 +104,7 @@ def test_the_link_to_a_hidden_gpu_is_looked_up(statuses, problem):  # DeepEP#582
 
 @on_ranks(2)
 def test_one_old_gpu_is_named_with_the_way_out(gpu):  # DeepEP#87
-    old = mock.patch("deep_ep_fast.cuda.startup.architecture_of", return_value=75)
+    old = mock.patch("deep_ep_fast.cuda.stages.architecture_of", return_value=75)
     with old if gpu.index == 1 else nullcontext():
         assert_all_fall_back(gpu, "on rank 1", "sm_75", 'backend="reference"')
 
@@ -215,7 +226,7 @@ def test_one_ranks_obstacle_is_every_ranks_verdict(gpu, name, tmp_path):
 @on_ranks(2)
 def test_a_stage_that_never_ends_is_named(gpu, stuck_ranks):
     new_buffer(gpu, backend="reference")
-    compiler.cubins_for(startup.architecture_of(gpu.device))
+    compiler.cubins_for(stages.architecture_of(gpu.device))
     dist.barrier(gpu.group)
     hang = mock.patch.object(startup._Startup, "_allocate", stuck)
     error_class = PeerTimeout if stuck_ranks == [1] else BackendUnavailable

@@ -5,6 +5,7 @@ import json
 import os
 import shlex
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 from unittest import mock
@@ -64,8 +65,12 @@ def check_random_cases(
     several_nodes: bool = False,
     shrinks: bool = True,
     mode: Mode = "throughput",
+    topologies: Sequence[list[int]] = (),
 ) -> Counter[int]:
-    """Returns how many cases ran, by number of ranks. A failure says how to replay it."""
+    """Returns how many cases ran, by number of ranks. A failure says how to replay it.
+
+    Each of `topologies`, if there are any, gives the node of each rank.
+    """
     ran: Counter[int] = Counter()
 
     @hypothesis.seed(seed)
@@ -77,7 +82,7 @@ def check_random_cases(
         suppress_health_check=list(HealthCheck),
         phases=[Phase.generate, Phase.shrink] if shrinks else [Phase.generate],
     )
-    @hypothesis.given(cases(pool.size, max_tokens, max_elements, several_nodes, mode))
+    @hypothesis.given(cases(pool.size, max_tokens, max_elements, several_nodes, mode, topologies))
     def agrees(case: Case) -> None:
         command = ["python", "-m", __package__, target.to_json(), case.to_json()]
         hypothesis.note(f"Replay with: {shlex.join(command)}")

@@ -38,12 +38,16 @@ def cases(
     max_elements: int,
     several_nodes: bool,
     mode: Mode,
+    topologies: Sequence[list[int]] = (),
 ) -> Case:
     """`max_elements` bounds tokens times hidden size on a rank, and so the time of a case."""
-    num_ranks = draw(st.sampled_from([*range(2, max_ranks + 1), max_ranks, 1]))
-    node_of_rank = [0] * num_ranks
-    if several_nodes:
-        node_of_rank = draw(st.sampled_from(_topologies(num_ranks)))
+    if topologies:
+        node_of_rank = draw(st.sampled_from(topologies))
+    else:
+        node_of_rank = [0] * draw(st.sampled_from([*range(2, max_ranks + 1), max_ranks, 1]))
+        if several_nodes:
+            node_of_rank = draw(st.sampled_from(_topologies(len(node_of_rank))))
+    num_ranks = len(node_of_rank)
     history = _History(draw, num_ranks, max_tokens, max_elements)
     if mode == "mixed":
         anything = (*_LOW_LATENCY, _REPLAY, *_THROUGHPUT, *_LOW_LATENCY, _REPLAY)

@@ -1,76 +1,18 @@
 #include "endpoint.h"
 
 #include <algorithm>
-#include <chrono>
-#include <cstring>
-#include <thread>
 
 #include "work.h"
 
 namespace deep_ep_fast {
-namespace {
 
 using cu::driver;
-using namespace std::chrono;
-
-template <class T>
-T read_fresh(const T& word) {
-  return __atomic_load_n(&word, __ATOMIC_ACQUIRE);
-}
-
-// Spins at first, because a dispatch leaves the GPU idle until its host has seen the counts.
-template <class IsDone>
-bool poll(double seconds, IsDone is_done) {
-  const auto start = steady_clock::now();
-  while (!is_done()) {
-    const duration<double> waited = steady_clock::now() - start;
-    if (waited.count() > seconds) return false;
-    if (waited > milliseconds(20)) {
-      std::this_thread::sleep_for(microseconds(50));
-    } else if (waited > milliseconds(2)) {
-      std::this_thread::yield();
-    }
-  }
-  return true;
-}
-
-}  // namespace
 
 Endpoint::Endpoint(int device, int rank, int num_ranks, u64 stream, std::shared_ptr<Arena> arena)
-    : device_(device),
-      context_(cu::primary_context(device)),
-      stream_(reinterpret_cast<cu::Handle>(stream)),
-      arena_(std::move(arena)) {
+    : Queue(device, stream), arena_(std::move(arena)) {
+  node_.report = report_on_device_;
   node_.rank = rank;
   node_.num_ranks = num_ranks;
-  const cu::ContextScope scope(context_);
-  driver().create_stream(&copy_stream_, cu::kNonBlockingStream);
-  order_.create();
-  driver().allocate_host(reinterpret_cast<void**>(&report_), sizeof(Report),
-                         cu::kPortableMappedHostMemory);
-  std::memset(report_, 0, sizeof(Report));
-  driver().host_device_address(reinterpret_cast<cu::Address*>(&node_.report), report_, 0);
-}
-
-std::vector<Kernel> Endpoint::load(const std::string& cubin,
-                                   const std::vector<std::string>& names) {
-  const cu::ContextScope scope(context_);
-  cu::Handle module;
-  driver().load_module(&module, cubin.data());
-  modules_.push_back(module);
-  int per_block;
-  driver().device_attribute(&per_block, cu::kMaxSharedBytesPerBlock, device_);
-  std::vector<Kernel> kernels;
-  for (const std::string& name : names) {
-    Kernel& kernel = kernels.emplace_back();
-    int already_used;
-    driver().find_function(&kernel.function, module, name.c_str());
-    driver().function_attribute(&already_used, cu::kStaticSharedBytes, kernel.function);
-    kernel.max_shared_bytes = per_block - already_used;
-    driver().set_function_attribute(kernel.function, cu::kMaxDynamicSharedBytes,
-                                    kernel.max_shared_bytes);
-  }
-  return kernels;
 }
 
 IpcHandle Endpoint::allocate_region(u64 staging_bytes_per_peer) {
@@ -105,8 +47,7 @@ void Endpoint::connect(int peer, const IpcHandle& region) {
 void Endpoint::reset(u64 epoch, u64 inbox_epoch) {
   const cu::ContextScope scope(context_);
   generation_ = 0;
-  std::memset(report_, 0, offsetof(Report, marks));
-  for (Mark& mark : report_->marks) mark.progress &= kFinishedMark | kLowLatencyMark;
+  clear_report();
   Control& control = node_.region->control;
   driver().set_bytes(reinterpret_cast<cu::Address>(&control), 0, sizeof(Control), stream_);
   // Epochs are even, and 0 may come up before a bank has been used.
@@ -137,10 +78,6 @@ std::optional<std::pair<cu::Address, IpcHandle>> Endpoint::add_inbox(u64 bytes) 
 }
 
 void Endpoint::drop_last_inbox() { inboxes_.pop_back(); }
-
-void Endpoint::check_not_released() const {
-  if (arena_ == nullptr) throw CudaError("the fast path was released");
-}
 
 void Endpoint::launch(const Kernel& kernel, Grid grid, void* args, u64 work_stream) {
   check_not_released();
@@ -179,15 +116,6 @@ void Endpoint::launch_mask(const Kernel& kernel, MaskArgs args, u64 stream) {
   void* parameters[] = {&node_, &args};
   order_.launch(kernel, {1, 32, 0}, parameters, on, KernelOrder::capture_of(on),
                 Replays::kLeftToCaller);
-}
-
-void Endpoint::include_replays_on(u64 stream) {
-  if (!order_.has_unordered_graphs()) return;
-  const cu::ContextScope scope(context_);
-  const auto other = reinterpret_cast<cu::Handle>(stream);
-  if (KernelOrder::capture_of(other) != 0) return;
-  order_.follow(stream_, other);
-  order_.include(stream_);
 }
 
 void Endpoint::publish_own_segments() {
@@ -244,63 +172,15 @@ void Endpoint::locate_rows(MoveArgs& args) const {
   }
 }
 
-bool Endpoint::await_answer(u64 question, double seconds) const {
-  if (poll(seconds, [&] { return read_fresh(report_->answer) == question; })) return true;
-  const cu::ContextScope scope(context_);
-  const cu::RelaxedCaptureScope relaxed;
-  order_.has_ended();  // Throws if the context is broken, in which case no answer will come.
-  return false;
-}
-
-bool Endpoint::await_idle(double seconds) const {
-  const cu::ContextScope scope(context_);
-  const cu::RelaxedCaptureScope relaxed;
-  return poll(seconds, [&] { return order_.has_ended(); });
-}
-
-bool Endpoint::has_failed() const {
-  const u64 failure = read_fresh(report_->failure);
-  return failure != 0 && generation_of(failure) == generation_;
-}
-
-void Endpoint::set_abort() { __atomic_store_n(&report_->abort, 1 + generation_, __ATOMIC_RELEASE); }
-
-u64 Endpoint::take_silenced(int peer) {
-  u64& cell = report_->silenced[peer];
-  return read_fresh(cell) != 0 ? __atomic_exchange_n(&cell, 0, __ATOMIC_ACQ_REL) : 0;
-}
-
-Ledger Endpoint::ledger() const {
-  const std::lock_guard lock(region_guard_->mutex);
-  if (region_guard_->is_freed) throw CudaError("the fast path was released");
-  const cu::ContextScope scope(context_);
-  const cu::RelaxedCaptureScope relaxed;
-  Ledger ledger;
-  driver().download(&ledger, reinterpret_cast<cu::Address>(&node_.region->ledger), sizeof(ledger),
-                    copy_stream_);
-  driver().sync_stream(copy_stream_);
-  return ledger;
-}
-
 void Endpoint::release() {
-  if (arena_ == nullptr) return;
-  // The copy keeps the arena until our last kernel has ended, which its deadline ensures.
-  cu::release_in_background(context_, [self = *this] {
-    while (!self.order_.has_ended()) std::this_thread::sleep_for(milliseconds(1));
-    const std::lock_guard lock(self.region_guard_->mutex);
-    self.region_guard_->is_freed = true;
-    // First, since freeing also waits for the replays that we know nothing of.
-    if (self.node_.region) driver().free(reinterpret_cast<cu::Address>(self.node_.region));
-    for (const cu::Address address : self.mappings_) driver().unmap_memory(address);
-    for (const cu::Handle module : self.modules_) driver().unload_module(module);
-    driver().free_host(self.report_);
-    self.order_.destroy();
-    driver().destroy_stream(self.copy_stream_);
+  if (is_released_) return;
+  // The copies keep the arena and the inboxes until then.
+  release_with([region = node_.region, mappings = mappings_, arena = arena_, inboxes = inboxes_] {
+    if (region) driver().free(reinterpret_cast<cu::Address>(region));
+    for (const cu::Address address : mappings) driver().unmap_memory(address);
   });
   arena_ = nullptr;
   inboxes_.clear();
-  static Report nothing_to_report{};  // For a watcher that looks one last time.
-  report_ = &nothing_to_report;
 }
 
 int driver_version() {

@@ -1,36 +1,11 @@
 // The Python bindings: deep_ep_fast.cuda._native. `_native.pyi` lists them with their types.
-#include <pybind11/pybind11.h>
-#include <pybind11/stl.h>
-
-#include <algorithm>
-#include <cstring>
-
+#include "binding.h"
 #include "endpoint.h"
 #include "exit.h"
 
-namespace py = pybind11;
 using namespace deep_ep_fast;
 
 namespace {
-
-using WithoutGil = py::call_guard<py::gil_scoped_release>;
-
-#define FIELD(Struct, name) def_readwrite(#name, &Struct::name)
-#define READ_ONLY(Struct, name) def_readonly(#name, &Struct::name)
-#define ARRAY(Struct, name) \
-  def_property(#name, array_getter(&Struct::name), array_setter(&Struct::name))
-
-template <class Struct, class T, size_t N>
-auto array_getter(T (Struct::*member)[N]) {
-  return [member](const Struct& self) { return std::vector<T>(self.*member, self.*member + N); };
-}
-
-template <class Struct, class T, size_t N>
-auto array_setter(T (Struct::*member)[N]) {
-  return [member](Struct& self, const std::array<T, N>& values) {
-    std::copy(values.begin(), values.end(), self.*member);
-  };
-}
 
 py::bytes to_bytes(const IpcHandle& handle) { return py::bytes(handle.bytes, sizeof(handle)); }
 
@@ -42,15 +17,8 @@ IpcHandle to_handle(const std::string& bytes) {
 
 template <class Args>
 auto bind_args(py::module_& module, const char* name, py::class_<Endpoint>& endpoint) {
-  auto binding = py::class_<Args>(module, name).def(py::init([] { return Args{}; }));
-  endpoint.def(
-      "launch",
-      [](Endpoint& self, const Kernel& kernel, Args& args, unsigned blocks, unsigned threads,
-         unsigned shared_bytes, u64 work_stream) {
-        self.launch(kernel, {blocks, threads, shared_bytes}, &args, work_stream);
-      },
-      WithoutGil());
-  return binding;
+  bind_launch<Args>(endpoint);
+  return bind_struct<Args>(module, name);
 }
 
 void bind_kernel_arguments(py::module_& module, py::class_<Endpoint>& endpoint) {
@@ -126,29 +94,13 @@ struct Exchange {
 };
 
 void bind_exchange(py::module_& module) {
-  py::class_<ExchangeShape>(module, "ExchangeShape")
-      .def(py::init([](const std::vector<u64>& inboxes, const std::array<u64, 7>& plan, int element,
-                       int cast) {
-        ExchangeShape shape{};
-        std::copy_n(inboxes.begin(), std::min<size_t>(inboxes.size(), kMaxPeers), shape.inboxes);
-        shape.plan = {plan[0], plan[1], plan[2], plan[3], plan[4], plan[5], plan[6]};
-        shape.element = static_cast<ElementType>(element);
-        shape.cast = static_cast<Cast>(cast);
-        return shape;
-      }))
-      .FIELD(ExchangeShape, slot_bytes)
+  bind_shape<ExchangeShape>(module, "ExchangeShape")
+      .ARRAY(ExchangeShape, inboxes)
       .FIELD(ExchangeShape, routes_offset)
       .FIELD(ExchangeShape, rows_offset)
       .FIELD(ExchangeShape, counts_pitch)
       .FIELD(ExchangeShape, routes_pitch)
       .FIELD(ExchangeShape, rows_pitch)
-      .FIELD(ExchangeShape, row_bytes)
-      .FIELD(ExchangeShape, row_stride)
-      .FIELD(ExchangeShape, scale_words)
-      .FIELD(ExchangeShape, max_tokens)
-      .FIELD(ExchangeShape, hidden)
-      .FIELD(ExchangeShape, topk)
-      .FIELD(ExchangeShape, experts_per_rank)
       .FIELD(ExchangeShape, tile_words);
   py::class_<Exchange>(module, "Exchange")
       .def(py::init([](Endpoint& endpoint, const Kernel& kernel, const Call& call,
@@ -164,40 +116,33 @@ void bind_exchange(py::module_& module) {
       .def(
           "launch",
           [](const Exchange& self, u64 stream, bool sends, bool receives, i32 hook_cell, u64 tag,
-             const std::array<u64, 9>& tensors, const std::optional<std::array<i64, 6>>& given) {
-            const auto tallies = given.value_or(std::array<i64, 6>{});
-            const auto [x, topk_idx, topk_weights, plan, result, scales, counts, num_tokens,
-                        index_bytes] = tensors;
-            const auto tally = [&](int first) {
-              return Tally{u64(tallies[first]), tallies[first + 1], i32(tallies[first + 2])};
-            };
-            Call call = self.call;
-            call.tag = tag;
-            return self.endpoint.launch_exchange(self.kernel, self.grid,
-                                                 {call,
-                                                  x,
-                                                  topk_idx,
-                                                  topk_weights,
-                                                  plan,
-                                                  result,
-                                                  scales,
-                                                  counts,
-                                                  tally(0),
-                                                  tally(3),
-                                                  u32(num_tokens),
-                                                  u32(index_bytes),
-                                                  sends,
-                                                  receives,
-                                                  hook_cell,
-                                                  false,
-                                                  {},
-                                                  self.shape},
-                                                 stream);
+             const CallTensors& tensors, const CallTallies& tallies) {
+            auto args = low_latency_args<ExchangeArgs>(self.call, tag, tensors, tallies);
+            args.sends = sends, args.receives = receives, args.hook_cell = hook_cell;
+            args.shape = self.shape;
+            return self.endpoint.launch_exchange(self.kernel, self.grid, args, stream);
           },
           WithoutGil());
 }
 
-void bind_report(py::module_& module) {
+std::vector<int> ranks_in(u32 mask) {
+  std::vector<int> ranks;
+  for (; mask != 0; mask &= mask - 1) ranks.push_back(__builtin_ctz(mask));
+  return ranks;
+}
+
+// Blocks that have nothing to send are a phase ahead of the others.
+std::optional<EarliestWait> earliest_wait(const Report& report) {
+  for (u32 phase = 0; phase < kNumPhases; ++phase) {
+    const Wait wait = report.waits[phase];
+    if (wait.awaited == 0) continue;
+    return EarliestWait{Phase(phase),          0, wait.tag, wait.epoch, wait.waited_ns,
+                        ranks_in(wait.awaited)};
+  }
+  return std::nullopt;
+}
+
+void bind_reports(py::module_& module) {
   py::enum_<Objection>(module, "Objection")
       .value("NONE", kNoObjection)
       .value("REFUSED", kRefused)
@@ -222,45 +167,22 @@ void bind_report(py::module_& module) {
       .value("HEADERS", kHeaders)
       .value("RINGS", kRings)
       .value("CLOSING", kClosing);
-  py::class_<Wait>(module, "Wait")
-      .READ_ONLY(Wait, tag)
-      .READ_ONLY(Wait, epoch)
-      .READ_ONLY(Wait, waited_ns)
-      .READ_ONLY(Wait, awaited);
-  py::class_<Ledger>(module, "Ledger")
-      .ARRAY(Ledger, calls)
-      .ARRAY(Ledger, bytes_sent)
-      .ARRAY(Ledger, waited_ns);
-  py::class_<Report>(module, "Report")
-      .def_property_readonly(
-          "failure",
-          [](const Report& self) { return __atomic_load_n(&self.failure, __ATOMIC_ACQUIRE); })
-      .READ_ONLY(Report, rejection)
-      .READ_ONLY(Report, heartbeat)
-      .READ_ONLY(Report, timeout_ns)
-      .READ_ONLY(Report, operation)
-      .READ_ONLY(Report, failed_tag)
-      .READ_ONLY(Report, members)
-      .def("wait", [](const Report& self, Phase phase) { return self.waits[phase]; })
-      .def("marks",
+  py::class_<EarliestWait>(module, "Wait")
+      .READ_ONLY(EarliestWait, phase)
+      .READ_ONLY(EarliestWait, order)
+      .READ_ONLY(EarliestWait, tag)
+      .READ_ONLY(EarliestWait, epoch)
+      .READ_ONLY(EarliestWait, waited_ns)
+      .READ_ONLY(EarliestWait, awaited);
+  bind_ledger<Ledger>(module, "Ledger");
+  bind_report<Report>(module, "Report")
+      .def("earliest_wait", &earliest_wait)
+      .def("blame",
            [](const Report& self) {
-             std::vector<std::tuple<u64, u64, bool, bool>> marks;
-             for (const auto [tag, progress] : self.marks) {
-               if (tag == 0) continue;
-               marks.emplace_back(tag, progress >> 2, progress & kLowLatencyMark,
-                                  progress & kFinishedMark);
-             }
-             return marks;
+             const u64 failure = read_fresh(self.failure);
+             return std::pair{failure >> 32 & 0xff, ranks_in(failure)};
            })
-      .def("arriving_rows", [](const Report& self, int rank) { return self.arriving_rows[rank]; })
-      .def("expert_counts",
-           [](const Report& self, int count) {
-             return std::vector<i64>(self.expert_counts, self.expert_counts + count);
-           })
-      .def("header", [](const Report& self, int rank) { return self.headers[rank]; })
-      .def("reason", [](const Report& self, int rank) {
-        return py::bytes(self.reasons[rank], strnlen(self.reasons[rank], kReasonBytes));
-      });
+      .def("members", [](const Report& self) { return ranks_in(self.members); });
 }
 
 void bind_arena(py::module_& module) {
@@ -277,7 +199,6 @@ void bind_arena(py::module_& module) {
 
 void bind_endpoint(py::class_<Endpoint>& endpoint) {
   endpoint.def(py::init<int, int, int, u64, std::shared_ptr<Arena>>())
-      .def("load", &Endpoint::load, WithoutGil())
       .def("allocate_region",
            [](Endpoint& self, u64 staging_bytes_per_peer) {
              return to_bytes(self.allocate_region(staging_bytes_per_peer));
@@ -288,7 +209,6 @@ void bind_endpoint(py::class_<Endpoint>& endpoint) {
             self.connect(peer, to_handle(region));
           },
           WithoutGil())
-      .def("reset", &Endpoint::reset, WithoutGil())
       .def("add_inbox",
            [](Endpoint& self, u64 bytes) -> py::object {
              const auto inbox = self.add_inbox(bytes);
@@ -310,17 +230,9 @@ void bind_endpoint(py::class_<Endpoint>& endpoint) {
                 stream);
           },
           WithoutGil())
-      .def("include_replays_on", &Endpoint::include_replays_on, WithoutGil())
       .def("locate_rows", &Endpoint::locate_rows)
-      .def("is_reachable", &Endpoint::is_reachable)
-      .def("await_answer", &Endpoint::await_answer, WithoutGil())
-      .def("await_idle", &Endpoint::await_idle, WithoutGil())
-      .def("set_abort", &Endpoint::set_abort)
-      .def_property_readonly("report", &Endpoint::report, py::return_value_policy::reference)
-      .def("take_silenced", &Endpoint::take_silenced)
-      .def("ledger", &Endpoint::ledger, WithoutGil())
-      .def("has_failed", &Endpoint::has_failed)
-      .def("release", &Endpoint::release);
+      .def("is_reachable", &Endpoint::is_reachable);
+  bind_queue(endpoint);
 }
 
 }  // namespace
@@ -346,8 +258,9 @@ PYBIND11_MODULE(_native, module) {
   py::class_<Kernel>(module, "Kernel").READ_ONLY(Kernel, max_shared_bytes);
   py::class_<Endpoint> endpoint(module, "Endpoint");
   bind_arena(module);
-  bind_report(module);
+  bind_reports(module);
   bind_kernel_arguments(module, endpoint);
   bind_endpoint(endpoint);
   bind_exchange(module);
+  bind_fabric(module);
 }

@@ -240,7 +240,7 @@ class Buffer(LowLatencyMode):
         fast = self._session.fast_for(self._policy)
         if fast is None or torch.cuda.is_current_stream_capturing():
             return nullcontext()
-        return fast.arena.scope()
+        return fast.memory()
 
     def destroy(self) -> None:
         """Never waits, and may be called twice. The group's last buffer releases the resources."""

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from deep_ep_reference import Call
 
-from ..cuda.backend import CudaBackend
+from ..cuda.base import KernelBackend
 from ..cuda.prepared import Prepared
 from ..diagnosis.journal import SITE_BITS, KnownSite
 from ..diagnosis.records import State
@@ -179,7 +179,7 @@ def _site(session: Session, prepared: Prepared) -> KnownSite:
     return site
 
 
-def _remember(fast: CudaBackend, key: object, call: Call) -> Prepared | None:
+def _remember(fast: KernelBackend, key: object, call: Call) -> Prepared | None:
     repeats, prepared = fast.low_latency.repeats, fast.low_latency.prepared.get(call)
     if len(repeats) == _MAX_REPEATS:
         repeats.clear()

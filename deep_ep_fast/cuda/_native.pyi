@@ -115,10 +115,12 @@ class Phase(Enum):
     CLOSING = ...
 
 class Wait:
+    phase: Phase
+    order: int
     tag: int
     epoch: int
     waited_ns: int
-    awaited: int
+    awaited: list[int]
 
 class Ledger:
     calls: list[int]
@@ -126,14 +128,18 @@ class Ledger:
     waited_ns: list[int]
 
 class Report:
+    """A `FabricReport` has the same members, as a `FabricLedger` has those of a `Ledger`."""
+
     failure: int
     rejection: int
     heartbeat: int
     timeout_ns: int
     operation: int
     failed_tag: int
-    members: int
-    def wait(self, phase: Phase, /) -> Wait: ...
+    def members(self) -> list[int]: ...
+    def blame(self) -> tuple[int, list[int]]:
+        """The rank that declared the failure, and those that it awaited."""
+    def earliest_wait(self) -> Wait | None: ...
     def marks(self) -> list[tuple[int, int, bool, bool]]:
         """Each one's tag and epoch, and whether it is of low-latency mode, and finished."""
     def arriving_rows(self, rank: int, /) -> int: ...
@@ -149,25 +155,38 @@ class Arena:
 class Kernel:
     max_shared_bytes: int
 
-class Endpoint:
+class _Queue:
     report: Report
-    def __init__(
-        self, device: int, rank: int, num_ranks: int, stream: int, arena: Arena, /
-    ) -> None: ...
-    def load(self, cubin: bytes, names: Sequence[str], /) -> list[Kernel]: ...
-    def allocate_region(self, staging_bytes_per_peer: int, /) -> bytes: ...
-    def connect(self, peer: int, region: bytes, /) -> None: ...
-    def reset(self, epoch: int, inbox_epoch: int, /) -> None: ...
+    generation: int
+    def load(self, cubin: bytes, names: Sequence[str], /) -> tuple[list[Kernel], int]: ...
+    def never_unload(self) -> None: ...
     def launch(
         self,
         kernel: Kernel,
-        args: LayoutArgs | AnnounceArgs | PlanArgs | MoveArgs,
+        args: LayoutArgs | AnnounceArgs | PlanArgs | MoveArgs | FabricLayoutArgs | FabricMoveArgs,
         blocks: int,
         threads: int,
         shared_bytes: int,
         work_stream: int,
         /,
     ) -> None: ...
+    def include_replays_on(self, stream: int, /) -> None: ...
+    def await_answer(self, question: int, seconds: float, /) -> bool: ...
+    def await_idle(self, seconds: float, /) -> bool: ...
+    def take_silenced(self, peer: int, /) -> int: ...
+    def ledger(self) -> Ledger: ...
+    def has_failed(self) -> bool: ...
+    def has_ended(self) -> bool: ...
+    def set_abort(self) -> None: ...
+    def release(self) -> None: ...
+
+class Endpoint(_Queue):
+    def __init__(
+        self, device: int, rank: int, num_ranks: int, stream: int, arena: Arena, /
+    ) -> None: ...
+    def allocate_region(self, staging_bytes_per_peer: int, /) -> bytes: ...
+    def connect(self, peer: int, region: bytes, /) -> None: ...
+    def reset(self, epoch: int, inbox_epoch: int, /) -> None: ...
     def launch_mask(
         self,
         kernel: Kernel,
@@ -181,24 +200,11 @@ class Endpoint:
     def add_inbox(self, num_bytes: int, /) -> tuple[int, bytes] | None: ...
     def drop_last_inbox(self) -> None: ...
     def map(self, memory: bytes, /) -> int: ...
-    def include_replays_on(self, stream: int, /) -> None: ...
     def locate_rows(self, args: MoveArgs, /) -> None: ...
     def is_reachable(self, address: int, num_bytes: int, /) -> bool: ...
-    def await_answer(self, question: int, seconds: float, /) -> bool: ...
-    def await_idle(self, seconds: float, /) -> bool: ...
-    def take_silenced(self, peer: int, /) -> int: ...
-    def ledger(self) -> Ledger: ...
-    def has_failed(self) -> bool: ...
-    def set_abort(self) -> None: ...
-    def release(self) -> None: ...
 
-class ExchangeShape:
+class _Shape:
     slot_bytes: int
-    routes_offset: int
-    rows_offset: int
-    counts_pitch: int
-    routes_pitch: int
-    rows_pitch: int
     row_bytes: int
     row_stride: int
     scale_words: int
@@ -206,23 +212,18 @@ class ExchangeShape:
     hidden: int
     topk: int
     experts_per_rank: int
-    tile_words: int
-    def __init__(
-        self, inboxes: Sequence[int], plan: Sequence[int], element: int, cast: int, /
-    ) -> None: ...
+    def __init__(self, plan: Sequence[int], element: int, cast: int, /) -> None: ...
 
-class Exchange:
-    def __init__(
-        self,
-        endpoint: Endpoint,
-        kernel: Kernel,
-        call: Call,
-        shape: ExchangeShape,
-        blocks: int,
-        shared_bytes: int,
-        starts_early: bool,
-        /,
-    ) -> None: ...
+class ExchangeShape(_Shape):
+    inboxes: Sequence[int]
+    routes_offset: int
+    rows_offset: int
+    counts_pitch: int
+    routes_pitch: int
+    rows_pitch: int
+    tile_words: int
+
+class _LowLatencyLaunch:
     def launch(
         self,
         stream: int,
@@ -234,6 +235,103 @@ class Exchange:
         tallies: Sequence[int] | None,
         /,
     ) -> bool: ...
+
+class Exchange(_LowLatencyLaunch):
+    def __init__(
+        self,
+        endpoint: Endpoint,
+        kernel: Kernel,
+        call: Call,
+        shape: ExchangeShape,
+        blocks: int,
+        shared_bytes: int,
+        starts_early: bool,
+        /,
+    ) -> None: ...
+
+# ---- Groups that span nodes: csrc/fabric.h.
+
+FABRIC_THREADS: int
+FABRIC_CONTROL_BYTES: int
+GREETING_BANKS: int
+GREETING_HEAD_BYTES: int
+REASON_BYTES: int
+MANIFEST_BYTES: int
+MAX_EXPERTS: int
+MAX_CHUNK_TOKENS: int
+MAX_CHUNK_SLOTS: int
+MAX_LINK_SLOTS: int
+MAX_GENERATIONS: int
+
+class Window:
+    own: int
+    mates: Sequence[int]
+
+class Atlas:
+    pe: Sequence[int]
+    node: Sequence[int]
+    mate: Sequence[int]
+    remote: Sequence[int]
+    gateway: Sequence[int]
+    berth: Sequence[int]
+    own_gateway: Sequence[int]
+    own_berth: Sequence[int]
+    first_member: Sequence[int]
+    members: Sequence[int]
+    guests: Sequence[int]
+
+class Fabric:
+    window: Window
+    transport: int
+    greetings_offset: int
+    greeting_bytes: int
+    staging_offset: int
+    rank: int
+    num_ranks: int
+    num_nodes: int
+    num_mates: int
+    num_berths: int
+
+class FabricLayoutArgs:
+    layout: LayoutArgs
+    tokens_per_node: int
+    index_bytes: int
+
+class FabricMoveArgs:
+    def __init__(
+        self, move: MoveArgs, chunks: Sequence[int | Sequence[int]], is_gather: bool, /
+    ) -> None: ...
+
+class DecodeShape(_Shape):
+    window: Window
+    part_bytes: int
+    scratch_offset: int
+    max_rows: int
+
+class FabricEndpoint(_Queue):
+    def __init__(self, device: int, stream: int, /) -> None: ...
+    def attach(self, fabric: Fabric, atlas: Atlas, /) -> None: ...
+    def reset(self, generation: int, stamp_salt: int, /) -> None: ...
+    def launch_mask(
+        self,
+        kernel: Kernel,
+        status: int,
+        rank: int,
+        is_masked: bool,
+        restarts: bool,
+        stream: int,
+        /,
+    ) -> None: ...
+
+class Decode(_LowLatencyLaunch):
+    def __init__(
+        self,
+        endpoint: FabricEndpoint,
+        launches: Sequence[tuple[Kernel, int, int]],
+        call: Call,
+        shape: DecodeShape,
+        /,
+    ) -> None: ...
 
 def driver_version() -> int: ...
 def device_uuid(device: int, /) -> str: ...

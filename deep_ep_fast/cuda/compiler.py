@@ -4,6 +4,7 @@ import hashlib
 import logging
 import os
 import uuid
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
@@ -49,24 +50,31 @@ def cubins_for(architecture: int) -> dict[str, bytes]:
         return dict(zip(PROGRAMS, cubins, strict=True))
 
 
-def cubin_for(architecture: int, program: str) -> bytes:
+def cubin_for(
+    architecture: int,
+    program: str,
+    flags: Sequence[str] = (),
+    includes: Sequence[Path] = (),
+    link: Callable[[bytes], bytes] | None = None,
+    version: str = "",
+) -> bytes:
+    """`includes[0]` counts among the sources. `version` names all else that matters."""
     if architecture < OLDEST_ARCHITECTURE:
         raise BackendUnavailable(
             f"this GPU is sm_{architecture}, and the kernels need sm_{OLDEST_ARCHITECTURE} (A100) "
             'or later. backend="reference" runs on any GPU.'
         )
-    nvrtc = _nvrtc()
-    flags = (f"--gpu-architecture=sm_{architecture}", *_FLAGS)
-    key = hashlib.sha256(repr((nvrtc.getVersion(), flags, program)).encode())
-    for source in [
-        source_folder() / "protocol.h",
-        *sorted(source_folder().glob("kernels/**/*.cu*")),
-    ]:
+    nvrtc, root = _nvrtc(), source_folder()
+    flags = (f"--gpu-architecture=sm_{architecture}", *_FLAGS, *flags)
+    key = hashlib.sha256(repr((nvrtc.getVersion(), flags, program, version)).encode())
+    sources = [*sorted(root.glob("*.h")), *sorted(root.glob("kernels/**/*.cu*"))]
+    for source in [*sources, *(sorted(includes[0].glob("*.cuh")) if includes else ())]:
         key.update(source.name.encode() + source.read_bytes())
     path = settings.cache_dir() / f"sm_{architecture}-{key.hexdigest()[:32]}.kernels"
     cubin = _read_cached(path)
     if cubin is None:
-        cubin = _compile(nvrtc, architecture, flags, program)
+        cubin = _compile(nvrtc, architecture, (*flags, *(f"-I{one}" for one in includes)), program)
+        cubin = cubin if link is None else link(cubin)
         _write_cached(path, cubin)
     return cubin
 

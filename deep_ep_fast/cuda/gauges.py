@@ -23,19 +23,18 @@ _EPOCHS = 1 << 62  # What a mark has room for.
 class ReportGauges:
     """Implements `Gauges`. The report's memory goes with the endpoint, so `lock` guards it."""
 
-    def __init__(self, endpoint: _native.Endpoint, num_ranks: int) -> None:
+    def __init__(self, endpoint: "_native._Queue", num_ranks: int) -> None:
         self._endpoint, self._ranks = endpoint, range(num_ranks)
         self.lock = threading.RLock()
         self.report: _native.Report | None = endpoint.report
 
     def wait(self, journal: Journal) -> Wait | None:
-        """The earliest phase: blocks that have nothing to send are ahead of the others."""
-        for phase, raw in self._waits():
-            site, number = journal.look_up(raw.tag)
-            awaited = [rank for rank in self._ranks if raw.awaited >> rank & 1]
-            seconds, epoch = raw.waited_ns / 1e9, raw.epoch % _EPOCHS
-            return Wait(site, number, awaited, seconds, _LANES[phase], epoch, phase.value)
-        return None
+        if (raw := self._earliest_wait()) is None:
+            return None
+        site, number = journal.look_up(raw.tag)
+        awaited, phase = sorted(set(raw.awaited)), raw.phase.value << 32 | raw.order
+        seconds, epoch = raw.waited_ns / 1e9, raw.epoch % _EPOCHS
+        return Wait(site, number, awaited, seconds, _LANES[raw.phase], epoch, phase)
 
     def progress(self) -> GpuProgress:
         with self.lock:
@@ -46,9 +45,8 @@ class ReportGauges:
             sent[lane] = max(sent[lane], epoch)
             if is_finished or is_low_latency:
                 states[tag >> SITE_BITS] = State.FINISHED if is_finished else State.SENT
-        for phase, raw in self._waits()[:1]:
-            if phase != Phase.CREDITS:
-                sent[_LANES[phase]] = max(sent[_LANES[phase]], raw.epoch % _EPOCHS)
+        if (raw := self._earliest_wait()) is not None and raw.phase != Phase.CREDITS:
+            sent[_LANES[raw.phase]] = max(sent[_LANES[raw.phase]], raw.epoch % _EPOCHS)
         return GpuProgress(sent, states)
 
     def take_silenced(self, journal: Journal) -> list[tuple[str, list[int]]]:
@@ -59,8 +57,6 @@ class ReportGauges:
                     by_call.setdefault(tag, []).append(rank)
         return [(name_call(*journal.look_up(tag)), ranks) for tag, ranks in by_call.items()]
 
-    def _waits(self) -> list[tuple[Phase, _native.Wait]]:
+    def _earliest_wait(self) -> _native.Wait | None:
         with self.lock:
-            report = self.report
-            waits = [] if report is None else [(phase, report.wait(phase)) for phase in _LANES]
-        return [(phase, raw) for phase, raw in waits if raw.awaited]
+            return None if self.report is None else self.report.earliest_wait()

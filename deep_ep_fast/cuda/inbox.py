@@ -83,7 +83,7 @@ class Inbox(NamedTuple):
 class Inboxes:
     """An inbox is kept when a larger one is added, since graphs and pending hooks point into it."""
 
-    def __init__(self, launcher: Launcher, topology: Topology) -> None:
+    def __init__(self, launcher: Launcher[_native.Endpoint], topology: Topology) -> None:
         self._launcher, self._topology = launcher, topology
         self._inboxes: list[Inbox] = []
 
@@ -143,21 +143,19 @@ class Inboxes:
             launcher.endpoint.drop_last_inbox()  # No peer has mapped it.
             raise
 
-        problem, handles = None, {peer: launcher.report.reason(peer) for peer in self._members()}
+        problem, handles = (
+            None,
+            {peer: launcher.report.reason(peer) for peer in launcher.report.members()},
+        )
         for peer in handles.keys() - {rank}:
             try:
                 addresses[peer] = launcher.endpoint.map(bytes.fromhex(handles[peer].decode()))
             except _native.CudaError as error:
                 problem = CapacityError(f"it cannot map the inbox of rank {peer}: {error}.")
         launcher.announce(call, problem, stamp=slot_bytes)
-        absent = frozenset(range(len(addresses))).difference(self._members())
+        absent = frozenset(range(len(addresses))).difference(launcher.report.members())
         name = zlib.crc32(b"".join(handles.values()))
         return Inbox(room, isolates, slot_bytes, absent, addresses, name)
-
-    def _members(self) -> list[int]:
-        """Of the last announcement. Its timeout may have masked some."""
-        members = self._launcher.report.members
-        return [rank for rank in range(self._topology.num_ranks) if members >> rank & 1]
 
 
 def _hint_for(room: int, num_ranks: int) -> int:

@@ -3,40 +3,54 @@
 import atexit
 import itertools
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
+from typing import Generic, TypeVar
 
 import torch
 
 from deep_ep_reference import Call, EPError, Ledger, Topology, verdict
 
 from . import _native, reports
-from .compiler import PROGRAMS
 from .gauges import ReportGauges
 
 _SLICE_SECONDS = 0.05  # Between looks at Ctrl-C.
 _GRACE_SECONDS = 2.0  # Lets a kernel's own timeout come first: it knows who is missing.
 
-KernelArgs = _native.LayoutArgs | _native.AnnounceArgs | _native.PlanArgs | _native.MoveArgs
+KernelArgs = (
+    _native.LayoutArgs
+    | _native.AnnounceArgs
+    | _native.PlanArgs
+    | _native.MoveArgs
+    | _native.FabricLayoutArgs
+    | _native.FabricMoveArgs
+)
 
 # A thread inside the driver while the process ends can crash it.
 atexit.register(_native.await_background_releases, 2.0)
 
 
-class Launcher:
+_Endpoint = TypeVar("_Endpoint", bound="_native._Queue")
+
+
+def load_kernels(
+    endpoint: "_native._Queue", cubin: bytes, names: Sequence[str]
+) -> tuple[dict[str, _native.Kernel], int]:
+    """And their module."""
+    kernels, module = endpoint.load(cubin, [f"deep_ep_{name}" for name in names])
+    return dict(zip(names, kernels, strict=True)), module
+
+
+class Launcher(Generic[_Endpoint]):
     def __init__(
         self,
-        endpoint: _native.Endpoint,
-        cubins: Mapping[str, bytes],
+        endpoint: _Endpoint,
+        kernels: Mapping[str, _native.Kernel],
         topology: Topology,
         device: torch.device,
     ) -> None:
-        self.endpoint = endpoint
-        self.kernels: dict[str, _native.Kernel] = {}
-        for program, names in PROGRAMS.items():
-            kernels = endpoint.load(cubins[program], [f"deep_ep_{name}" for name in names])
-            self.kernels.update(zip(names, kernels, strict=True))
+        self.endpoint, self.kernels = endpoint, kernels
         self._topology = topology
         self.current_stream = partial(torch._C._cuda_getCurrentRawStream, device.index)
         self._questions = itertools.count(1)
@@ -97,10 +111,10 @@ class Launcher:
         self.endpoint.include_replays_on(self.current_stream())
         self._wait(lambda: self.endpoint.await_idle(_SLICE_SECONDS), timeout)
 
-    def reset(self, epoch: int, inbox_epoch: int, timeout: float) -> None:
+    def reset(self, reset_endpoint: Callable[[], None], timeout: float) -> None:
         """Start afresh. No rank may have a kernel running, or launch one before all are reset."""
         with self.gauges.lock:
-            self.endpoint.reset(epoch, inbox_epoch)
+            reset_endpoint()
         self.drain(timeout)
 
     def forget_failure(self) -> None:
@@ -120,7 +134,7 @@ class Launcher:
                 report = self.gauges.report
                 if report is not None and self._failure is None and self.endpoint.has_failed():
                     self.has_failed_in_replay = report.failed_tag >> _native.SITE_BITS == 0
-                    self._failure = reports.lasting_error(report, self._topology.num_ranks)
+                    self._failure = reports.lasting_error(report)
         return self._failure
 
     def abandon(self, error: EPError) -> None:

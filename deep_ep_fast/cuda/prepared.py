@@ -40,7 +40,7 @@ class Prepared:
         self,
         call: Call,
         shape: ExpertShape,
-        exchange: _native.Exchange,
+        exchange: "_native._LowLatencyLaunch",
         cells: HookCells,
         device: torch.device,
     ) -> None:

@@ -45,16 +45,14 @@ def encode(signature: Signature) -> tuple[int, ...]:
     return tuple(value if isinstance(value, int) else _code(value) for value in signature)
 
 
-def lasting_error(report: _native.Report, num_ranks: int) -> EPError:
+def lasting_error(report: _native.Report) -> EPError:
     """The meaning of `report.failure`; csrc/protocol.h gives its bits."""
-    failure = report.failure
-    kind, declarer = FailureKind(failure >> 40 & 0xFF), failure >> 32 & 0xFF
+    kind, (declarer, missing) = FailureKind(report.failure >> 40 & 0xFF), report.blame()
     operation = str(_NAMES.get(report.operation))
     if kind == FailureKind.REJECTED:
         return rejection(report)
     if kind == FailureKind.INTERRUPTED:
         return verdict.interrupted(operation, declarer)
-    missing = [rank for rank in range(num_ranks) if failure >> rank & 1]
     if kind == FailureKind.OVERRUN:
         return CapacityError(
             f"{operation} on rank {declarer}: graph replays left a hook outstanding for more than "
@@ -71,7 +69,7 @@ def lasting_error(report: _native.Report, num_ranks: int) -> EPError:
 
 def rejection(report: _native.Report) -> EPError:
     """Judges the reported headers as the reference does, so that both give the same error."""
-    members = [rank for rank in range(_native.MAX_PEERS) if report.members >> rank & 1]
+    members = report.members()
     error = verdict.judge({rank: _header(report, rank, False) for rank in members})
     # Rows are counted only once the ranks agree.
     error = error or verdict.judge({rank: _header(report, rank, True) for rank in members})

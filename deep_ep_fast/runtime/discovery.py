@@ -1,12 +1,14 @@
 """The first meeting of a group's ranks: who runs where, and whether their settings agree."""
 
 import socket
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
 
 from deep_ep_reference import EPError, RankMismatch, RollCall, Topology, verdict
 
+from ..cuda import _native, peers
 from ..diagnosis.processes import boot_id
 from ..diagnosis.records import Identity
 from ..policy import Policy
@@ -18,6 +20,7 @@ class Introduction(NamedTuple):
     node: str
     settings: dict[str, str]
     has_gpu: bool
+    gpu: str  # Its UUID, if that can be had.
     refusal: tuple[int, str] | None
     identity: list[Any]
 
@@ -48,6 +51,7 @@ def meet(
         host_identity() if node_id is None else f"node_id {node_id}",
         {"backend": policy.backend, "on_timeout": action},
         torch.cuda.is_available(),
+        _gpu_uuid(),
         None if refusal is None else verdict.pack_refusal(refusal),
         list(identity),
     )
@@ -64,8 +68,44 @@ def meet(
                     f"{other}. Give all ranks the same `{name}` or DEEP_EP_FAST_{name.upper()}."
                 )
         nodes.setdefault(told.node, []).append(other)
+    found = list(nodes.values())
+    if all(told.gpu for told in ranks) and len({told.gpu for told in ranks}) > 1:
+        ours_unreached = _unreached(ranks, identity.rank) if node_id is None else []
+        found = _divide(found, roll.gather(operation, ours_unreached, policy.timeout))
     return Meeting(
-        Topology(identity.rank, tuple(map(tuple, nodes.values()))),
+        Topology(identity.rank, tuple(map(tuple, sorted(found)))),
         any(told.has_gpu for told in ranks),
         [Identity(*told.identity) for told in ranks],
     )
+
+
+def _gpu_uuid() -> str:
+    with suppress(RuntimeError):  # Start-up will say what is wrong with it.
+        if torch.cuda.is_available():
+            return _native.device_uuid(torch.cuda.current_device())
+    return ""
+
+
+def _unreached(ranks: list[Introduction], rank: int) -> list[int]:
+    """The ranks of this host whose GPUs this one cannot work with directly."""
+    ours, device = ranks[rank], torch.cuda.current_device()
+    return [
+        other
+        for other, told in enumerate(ranks)
+        if told.node == ours.node and peers.link_problem(device, ours.gpu, told.gpu)
+    ]
+
+
+def _divide(hosts: list[list[int]], unreached: list[list[int]]) -> list[list[int]]:
+    """Each rank joins the first node of its host in which all can reach each other."""
+    nodes: list[list[int]] = []
+    for host in hosts:
+        first = len(nodes)
+        for rank in host:
+            for node in nodes[first:]:
+                if not any(rank in unreached[other] or other in unreached[rank] for other in node):
+                    node.append(rank)
+                    break
+            else:
+                nodes.append([rank])
+    return nodes

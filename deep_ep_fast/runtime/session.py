@@ -22,8 +22,7 @@ from deep_ep_reference import (
     Transport,
 )
 
-from ..cuda.backend import CudaBackend
-from ..cuda.startup import start_cuda_backend
+from ..cuda.startup import FastBackend, start_cuda_backend
 from ..diagnosis import contexts
 from ..diagnosis.monitor import Monitor
 from ..diagnosis.records import RECOVERY, State
@@ -56,7 +55,7 @@ class Session:
         self.num_buffers = 0
         self.is_released = False
         self.reference = ReferenceBackend(group, self.topology, roll)
-        self.fast: CudaBackend | None = None
+        self.fast: FastBackend | None = None
         self.has_fallen_back = False
         self.may_fall_back = False  # In the call that is being made, which then sees to a stall.
         self.aborts = False
@@ -124,7 +123,7 @@ class Session:
             message = "All ranks use the reference, since the fast path cannot start: %s"
             logger.log(level, message, self._why_not_fast)
 
-    def fast_for(self, policy: Policy) -> CudaBackend | None:
+    def fast_for(self, policy: Policy) -> FastBackend | None:
         return None if policy.backend == "reference" or self.has_fallen_back else self.fast
 
     def backend_for(self, policy: Policy) -> Backend:
@@ -196,7 +195,7 @@ class Session:
             self.hooks.finish_all()
             roll, fast = self._meet_again(group, policy), self.fast
             if fast is not None:
-                fast.recover(roll, RECOVERY, policy.timeout)
+                fast.recover(roll, RECOVERY, policy.timeout, resumes=policy.backend != "reference")
             with self.monitor.starting_afresh(roll.series):
                 if fast is not None:
                     fast.forget_failure()

@@ -42,7 +42,7 @@ def _examine_rank(timeout: float, device: torch.device) -> Diagnosis:
 
     share(machine.examine(device), timeout + _COMPILE_SECONDS)
     places = roll.gather("doctor", (host_identity(), _uuid_of(device)), timeout)
-    (host, uuid), hosts = places[rank], {host for host, _ in places}
+    host, uuid = places[rank]
     all_have_gpus = all(uuid for _, uuid in places)
     if all_have_gpus:
         neighbours = {
@@ -54,11 +54,8 @@ def _examine_rank(timeout: float, device: torch.device) -> Diagnosis:
     is_fit = all_have_gpus and not Diagnosis(len(places), findings).has_failed
 
     share([exchange.try_backend("reference", device, timeout)])
-    if is_fit and len(hosts) == 1:
-        share([exchange.try_backend("fast", device, timeout)])
-    elif is_fit:
-        detail = f"the ranks are on {len(hosts)} hosts, and the kernels serve groups within one"
-        share([Finding("fast path", "warning", detail, "Run doctor on each host alone too.")])
+    if is_fit:
+        share([exchange.try_backend("fast", device, timeout)], 2 * timeout + _COMPILE_SECONDS)
     elif any(uuid for _, uuid in places):
         share([Finding("fast path", "failed", "not tried", "Mend the findings above first.")])
     return Diagnosis(len(places), findings)

@@ -13,6 +13,7 @@ _ROWS_PER_PAIR, _HIDDEN = 4, 2048
 _REMEDIES = {
     "reference": "The process group itself fails. Look at GLOO_SOCKET_IFNAME and at firewalls.",
     "fast": "Look for Xid errors in dmesg and for link errors in `nvidia-smi nvlink -e`. "
+    "Between nodes, run again with NVSHMEM_DEBUG=INFO. "
     "Until that is mended, set DEEP_EP_FAST_BACKEND=reference.",
 }
 
@@ -23,7 +24,7 @@ def try_backend(backend: str, device: torch.device, timeout: float) -> Finding:
     try:
         buffer = Buffer(dist.group.WORLD, backend=backend, timeout=timeout, on_timeout="raise")
         try:
-            wrong = _wrong_peers(buffer, device)
+            wrong, num_nodes = _wrong_peers(buffer, device), _count_nodes(buffer, device)
         finally:
             buffer.destroy()
     except EPError as error:
@@ -33,7 +34,13 @@ def try_backend(backend: str, device: torch.device, timeout: float) -> Finding:
         return Finding(check, "failed", detail, _REMEDIES[backend])
     pairs = num_ranks * (num_ranks - 1) // 2
     detail = f"both modes are exact between all ranks ({pairs} pair{'s' * (pairs != 1)})"
-    return Finding(check, "ok", detail)
+    return Finding(check, "ok", detail + f", on {num_nodes} nodes" * (num_nodes > 1))
+
+
+def _count_nodes(buffer: Buffer, device: torch.device) -> int:
+    no_ids = torch.zeros(0, 1, dtype=torch.int64, device=device)
+    per_node = buffer.get_dispatch_layout(no_ids, buffer.group_size)[1]
+    return 1 if per_node is None else len(per_node)
 
 
 def _wrong_peers(buffer: Buffer, device: torch.device) -> list[int]:

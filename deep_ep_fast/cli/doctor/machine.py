@@ -1,6 +1,5 @@
 """The checks that a rank makes alone."""
 
-import importlib.metadata
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,12 +10,11 @@ from deep_ep_reference import EPError
 
 from ... import settings
 from ...cuda import _native, compiler, peers
-from ...cuda.startup import architecture_of
+from ...cuda.stages import architecture_of
 from ...diagnosis import dumps
 from ...diagnosis.report import some_ranks
+from ...fabric.nvshmem.library import library
 from .findings import Finding, Status
-
-_NVSHMEM_WHEELS = ("nvidia-nvshmem-cu13", "nvidia-nvshmem-cu12")
 
 
 def examine(device: torch.device) -> list[Finding]:
@@ -37,16 +35,16 @@ def peer_access(
         if problem := peers.link_problem(device.index, own_uuid, uuid):
             problems.setdefault(problem, []).append(rank)
     remedy = (
-        "Put a group on GPUs that NVLink joins; `nvidia-smi topo -m` shows them. With NVSwitch, "
-        "see that nvidia-fabricmanager runs."
+        "Those ranks count as separate nodes, and talk through the network. `nvidia-smi topo -m` "
+        "shows the links. With NVSwitch, see that nvidia-fabricmanager runs."
     )
-    failed = [
-        Finding("peer access", "failed", f"toward {some_ranks(ranks)}, {problem}", remedy)
+    warnings = [
+        Finding("peer access", "warning", f"toward {some_ranks(ranks)}, {problem}", remedy)
         for problem, ranks in problems.items()
     ]
     shares = own_uuid in neighbours.values()
     detail = "ranks share a GPU, so no link is tested" if shares else "to all GPUs of the host"
-    return failed or [Finding("peer access", "note" if shares else "ok", detail)]
+    return warnings or [Finding("peer access", "note" if shares else "ok", detail)]
 
 
 def _without_gpu() -> Finding:
@@ -103,8 +101,8 @@ def _folder(check: str, folder: Path, variable: str) -> Finding:
 
 
 def _nvshmem() -> Finding:
-    found = "not installed"
-    for wheel in importlib.metadata.distributions():
-        if wheel.name in _NVSHMEM_WHEELS:
-            found = f"{wheel.name} {wheel.version}"
-    return Finding("NVSHMEM", "note", f"{found}; the fast path within a node does not use it")
+    """The exchange on the fast path is what tests it."""
+    try:
+        return Finding("NVSHMEM", "ok", f"{library().version}; used between nodes only")
+    except EPError as error:
+        return Finding("NVSHMEM", "note", str(error))

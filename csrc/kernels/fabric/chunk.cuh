@@ -1,0 +1,193 @@
+// One chunk of a source's consecutive tokens, on its way through the staging. A warp takes it
+// through one stage. The stages that scatter and gather share are here.
+#pragma once
+
+#include "../sum.cuh"
+#include "wait.cuh"
+
+namespace deep_ep_fast::fabric {
+
+// The rows of this rank's tensors that belong to one source.
+struct SourceRows {
+  i32 first, count;
+
+  __device__ SourceRows(const Net& net, const MoveArgs& args, int source) {
+    const i32* column = at<i32>(args.rank_prefix) + net.rank;
+    first = source == 0 ? 0 : column[(source - 1) * net.num_ranks];
+    count = column[source * net.num_ranks] - first;
+  }
+
+  // No peer's handle can lead outside them.
+  __device__ u32 limit(Share share) const {
+    return share.first < count ? min(__popc(share.rows), count - share.first) : 0;
+  }
+};
+
+__device__ inline u32 bits_below(u32 bits, u32 position) {
+  return __popc(bits & ((1u << position) - 1));
+}
+
+struct Chunk {
+  const Net& net;
+  const MoveArgs& args;
+  const ChunkLayout& layout;
+  const u64 step;
+  const u32 number, slot, order;
+
+  __device__ Chunk(const Net& net, const FabricMoveArgs& given, u64 step, u32 number, u32 order)
+      : net(net),
+        args(given.move),
+        layout(given.chunks),
+        step(step),
+        number(number),
+        slot(number % layout.slots),
+        order(order) {}
+
+  __device__ bool exists_for(int source) const {
+    return number * layout.tokens < net.control.num_tokens[source];
+  }
+
+  __device__ u32 first_token() const { return number * layout.tokens; }
+  __device__ u64 flag() const { return step << kChunkBits | (number + 1); }
+  __device__ u32 cell(int link) const { return link * layout.slots + slot; }
+
+  __device__ u64 staging() const { return net.fabric.window.own + net.fabric.staging_offset; }
+  __device__ u64 outbox(int node) const { return staging() + cell(node) * layout.outbox_bytes; }
+
+  __device__ u64 landing(int berth) const {
+    return staging() + layout.landing_offset + cell(berth) * layout.landing_bytes;
+  }
+
+  // The fields of `num_rows` tokens lie one after the other, so that one put carries no gaps.
+  __device__ u64 offset_of(int field, u32 num_rows, u32 row = 0) const {
+    u64 offset = field < kNumFields ? u64{row} * args.field_bytes[field] : 0;
+    for (int i = 0; i < field; ++i) offset += round_up(u64{num_rows} * args.field_bytes[i], 16);
+    return offset;
+  }
+
+  __device__ bool await(int peer, u64* raised, u64 target) const {
+    const bool is_raised = await_flags(net, args.call, {kRings, step, order}, peer, raised, target);
+    fence_bulk_global();
+    return is_raised;
+  }
+
+  __device__ bool await_one(int peer, u64* raised, u64 target) const {
+    return await(lane_id() == 0 ? peer : kNobody, raised, target);
+  }
+
+  // For the chunk that had this slot before.
+  __device__ bool await_slot(int peer, u64* raised) const {
+    return number < layout.slots || await_one(peer, raised, flag() - layout.slots);
+  }
+
+  // Writes which of our tokens each rank of `node` gets. Returns a bit for each that any does.
+  __device__ u32 write_manifest(int node, u64 draft) const {
+    const int first = net.atlas.first_member[node], size = net.atlas.first_member[node + 1] - first;
+    const u32 token = first_token() + lane_id();
+    const bool exists = lane_id() < layout.tokens && token < args.num_tokens;
+    u32 theirs = 0, place = 0;  // Lane m keeps them for the node's m-th rank.
+    for (int member = 0; member < size; ++member) {
+      const i32* entry = at<i32>(args.send_index) + net.atlas.members[first + member];
+      const i32 index = exists ? __ldg(entry + token * net.num_ranks) : -1;
+      const u32 senders = ballot(index >= 0), lowest = from_lane(index, lowest_lane(senders) & 31);
+      if (lane_id() == member) theirs = senders, place = lowest;
+    }
+    const u32 tokens = __reduce_or_sync(kAllLanes, theirs);
+    u32 rows = 0;
+    for (u32 left = theirs; left != 0; left &= left - 1) {
+      rows |= 1u << bits_below(tokens, lowest_lane(left));
+    }
+    if (lane_id() < size) at<Manifest>(draft)->shares[lane_id()] = {rows, place};
+    if (lane_id() == 0) at<Manifest>(draft)->num_rows = __popc(tokens);
+    __syncwarp();
+    return tokens;
+  }
+
+  // Where to write what goes to our berth at `node`.
+  __device__ u64 draft_for(int node) const {
+    return node == net.atlas.node[net.rank] ? landing(0) : outbox(node);
+  }
+
+  __device__ void send_to(int node, u64 bytes) const {
+    const int gateway = net.atlas.own_gateway[node], berth = net.atlas.own_berth[node];
+    net.post(gateway, landing(berth), outbox(node), bytes);
+    net.release(gateway != net.rank);
+    if (lane_id() == 0) net.raise(gateway, &net.control.landed[cell(berth)], flag());
+  }
+
+  __device__ u32 manifest_bytes(int node) const {
+    const int size = net.atlas.first_member[node + 1] - net.atlas.first_member[node];
+    return round_up(sizeof(u32) + size * sizeof(Share), 16);
+  }
+
+  // Lane m gets mate m's.
+  __device__ Share shares_at(int berth) const {
+    const Share* share = &at<Manifest>(landing(berth))->shares[lane_id()];
+    if (lane_id() >= net.fabric.num_mates) return {};
+    return {__ldcg(&share->rows), __ldcg(&share->first)};
+  }
+
+  __device__ u32 rows_at(int berth) const {
+    return min(__ldcg(&at<Manifest>(landing(berth))->num_rows), layout.tokens);
+  }
+
+  // The gateway tells each of its mates what the chunk holds for it.
+  __device__ bool relay(int berth) const {
+    const int source = net.atlas.guests[berth];
+    if (!exists_for(source)) return true;
+    if (!await_one(source, &net.control.landed[cell(berth)], flag())) return false;
+    const Share share = shares_at(berth);
+    if (lane_id() < net.fabric.num_mates) {
+      const u64 ours = address_of(&net.control.notices[cell(source)]);
+      Notice* notice = at<Notice>(net.on_mate(net.fabric.window, lane_id(), ours));
+      notice->share = share, notice->num_rows = rows_at(berth);
+      store_release(&notice->flag, flag());
+    }
+    __syncwarp();
+    return true;
+  }
+
+  __device__ bool await_notice(int source, Share& share, u32& num_rows) const {
+    Notice* notice = &net.control.notices[cell(source)];
+    if (!await_one(net.mate_rank(net.atlas.gateway[source]), &notice->flag, flag())) return false;
+    num_rows = __ldcg(&notice->num_rows);
+    share = {__ldcg(&notice->share.rows), __ldcg(&notice->share.first)};
+    share.rows &= u32((1ull << num_rows) - 1);
+    return true;
+  }
+
+  // Where a source's chunk lies on its gateway to our node.
+  __device__ u64 landing_of(int source) const {
+    return net.on_mate(net.fabric.window, net.atlas.gateway[source],
+                       landing(net.atlas.berth[source]));
+  }
+
+  __device__ void tell_served(int source) const {
+    await_stores();
+    net.release(false);
+    u64* served = &net.control.served[cell(net.atlas.berth[source])][net.atlas.mate[net.rank]];
+    if (lane_id() == 0) net.raise(net.mate_rank(net.atlas.gateway[source]), served, flag());
+  }
+
+  __device__ bool await_mates(int berth) const {
+    const int mate = lane_id() < net.fabric.num_mates ? net.mate_rank(lane_id()) : kNobody;
+    return await(mate, &net.control.served[cell(berth)][lane_id()], flag());
+  }
+
+  __device__ void answer(int berth) const {
+    u64* answered = &net.control.answered[cell(net.atlas.node[net.rank])];
+    if (lane_id() == 0) net.raise(net.atlas.guests[berth], answered, flag());
+  }
+};
+
+// Lane 0 names the target.
+__device__ inline void copy_to(WarpBuffer& buffer, u64 source, Reuse reuse, u64 target, u32 bytes) {
+  if (bytes != 0)
+    copy_rows(buffer, source, reuse, lane_id() == 0 ? target : 0, bytes, [] { return true; });
+}
+
+__device__ inline void copy_small(u64 source, u64 target, u32 bytes) {
+  if (bytes != 0) copy_plain<2>(source, lane_id() == 0 ? target : 0, bytes);
+}
+
+}  // namespace deep_ep_fast::fabric

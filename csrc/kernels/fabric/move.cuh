@@ -1,0 +1,129 @@
+// The three kernels of a scatter or a gather: the handshake, the work, and the books.
+//
+// The work is cut into rounds. In each, every stage handles one chunk for each of its links, and
+// later stages lag behind. Warps claim these items by ticket, in an order that is the same on all
+// ranks, and an item waits only for earlier ones. So one resident block is enough.
+#pragma once
+
+#include "chunk.cuh"
+#include "greeting.cuh"
+
+namespace deep_ep_fast::fabric {
+
+__device__ inline void greet_for_move(const Net& net, const FabricMoveArgs& given) {
+  const MoveArgs& args = given.move;
+  bool is_bad = false;
+  if (threadIdx.x < net.num_ranks) {
+    const SourceRows rows(net, args, threadIdx.x);
+    is_bad = rows.first < 0 || rows.count < 0 || i64{rows.first} + rows.count > args.num_rows;
+  }
+  Header header{};
+  header.objection = __syncthreads_or(is_bad) ? kBadPlan : kNoObjection;
+  header.stamp = *at<u64>(args.stamp);
+  header.num_rows = args.num_tokens;
+  const bool is_live = !__syncthreads_or(warp_id() == 0 && heed_alarms(net.fabric));
+  Greeting greeting(net, args.call);
+  if (is_live) greeting.post(header, 0, warp_id(), kWarps, no_body);
+  __syncthreads();
+  if (warp_id() != 0) return;
+
+  const Verdict verdict = is_live ? greeting.exchange(header.stamp) : Verdict::kFailed;
+  u32 most = 0;
+  net.for_each(verdict == Verdict::kAgreed ? net.everyone() : 0, [&](int peer) {
+    most = max(most, net.control.num_tokens[peer] = __ldcg(&greeting.header_of(peer)->num_rows));
+  });
+  most = __reduce_max_sync(kAllLanes, most);
+  if (lane_id() == 0) {
+    net.control.is_agreed = verdict == Verdict::kAgreed;
+    net.control.most_tokens = most, net.control.ticket = 0;
+  }
+  greeting.conclude(verdict, verdict == Verdict::kRejected);
+}
+
+// Puts of the generation before may still be under way. A rank's second greeting shows that it has
+// had everyone's first, and so all that was fenced before it.
+__device__ inline void open_move(const Net& net, const FabricMoveArgs& given) {
+  const int num_greetings = net.control.step % (1ull << kStepBits) == 0 ? 2 : 1;
+#pragma unroll 1
+  for (int i = 0; i < num_greetings && (i == 0 || load_relaxed(&net.control.is_agreed)); ++i) {
+    greet_for_move(net, given);
+    __syncthreads();
+  }
+}
+
+// `Operation` has kStages, `items(net, stage)`, and `run(chunk, stage, link, buffer)`.
+template <class Operation>
+__device__ inline void move(const Net& net, const FabricMoveArgs& given) {
+  extern __shared__ __align__(128) char buffers[];
+  __shared__ u64 barriers[kWarps];
+  if (threadIdx.x < kWarps) barrier_init(shared_address(&barriers[threadIdx.x]));
+  __syncthreads();
+  if (!net.control.is_agreed) return;
+  const u32 warp = warp_id(), buffer_bytes = given.move.buffer_bytes;
+  WarpBuffer buffer{buffers + warp * buffer_bytes, buffer_bytes, shared_address(&barriers[warp]),
+                    0};
+
+  const u32* lags = given.chunks.lags;
+  const u32 num_chunks = (net.control.most_tokens + given.chunks.tokens - 1) / given.chunks.tokens;
+  const u32 num_rounds = num_chunks == 0 ? 0 : num_chunks + lags[Operation::kStages - 1];
+  u32 per_round = 0;
+  for (int stage = 0; stage < Operation::kStages; ++stage)
+    per_round += Operation::items(net, stage);
+  const u64 step = net.control.step;
+  for (;;) {
+    const u32 ticket = from_lane(lane_id() == 0 ? draw_ticket(&net.control.ticket) : 0, 0);
+    const u32 round = ticket / per_round;
+    if (round >= num_rounds) break;
+    u32 link = ticket % per_round, stage = 0;
+    for (; link >= Operation::items(net, stage); ++stage) link -= Operation::items(net, stage);
+    const u32 number = round - lags[stage];
+    if (number >= num_chunks) continue;
+    const Chunk chunk(net, given, step, number, round * Operation::kStages + stage);
+    if (!Operation::run(chunk, stage, link, buffer)) break;
+  }
+  await_stores();
+}
+
+// Rows from `first_row` on name no expert and weigh nothing.
+__device__ inline void mark_empty(const MoveArgs& args, i32 first_row) {
+  const auto set = [&](Field field, i32 word) {
+    const u64 bytes = args.field_bytes[field];
+    fill(args.rows[field] + first_row * bytes, (args.num_rows - first_row) * bytes, word,
+         blockIdx.x * kFabricThreads + threadIdx.x, gridDim.x * kFabricThreads);
+  };
+  set(kIds, -1);
+  set(kWeights, 0);
+}
+
+// All ones is a NaN in every element type.
+__device__ inline void poison_sums(u64 address, u64 bytes) {
+  fill<unsigned short>(address, bytes, 0xffff, blockIdx.x * kFabricThreads + threadIdx.x,
+                       gridDim.x * kFabricThreads);
+}
+
+__device__ inline void close_move(const Net& net, const FabricMoveArgs& given) {
+  const MoveArgs& args = given.move;
+  const bool has_results = net.control.is_agreed && !has_failed(net);
+  if (!given.is_gather) {
+    const SourceRows last(net, args, net.num_ranks - 1);
+    mark_empty(args, has_results ? last.first + last.count : 0);
+  } else if (!has_results) {
+    poison_sums(args.tokens[kRows], u64(args.num_tokens) * args.field_bytes[kRows]);
+    poison_sums(args.tokens[kWeights], u64(args.num_tokens) * args.field_bytes[kWeights]);
+  }
+  if (blockIdx.x != 0 || warp_id() != 0) return;
+  if (!has_results) return report_failure(net.fabric, args.call);
+
+  u64 token_bytes = 0;
+  for (const u32 bytes : args.field_bytes) token_bytes += bytes;
+  net.for_each(net.everyone(), [&](int peer) {
+    const i32* ours = at<i32>(args.rank_prefix) + net.rank * net.num_ranks + peer;
+    const u32 sent = *ours - (net.rank == 0 ? 0 : ours[-net.num_ranks]);
+    net.control.ledger.bytes_sent[peer] +=
+        token_bytes * (given.is_gather ? SourceRows(net, args, peer).count : sent);
+  });
+  if (lane_id() == 0) ++net.control.ledger.calls[args.call.operation];
+  leave_mark(net, args.call, net.control.step, kFinishedMark);
+}
+
+}  // namespace deep_ep_fast::fabric

@@ -1,0 +1,129 @@
+"""Low-latency mode between nodes: its inboxes, its launches and its masks."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from deep_ep_reference import (
+    LOW_LATENCY_DISPATCH,
+    Call,
+    CapacityError,
+    ExpertShape,
+    PeerTimeout,
+    verdict,
+)
+
+from ..cuda import _native
+from ..cuda.launcher import Launcher, describe
+from ..cuda.low_latency_calls import LowLatencyCalls, native_shape
+from . import geometry
+from .geometry import Geometry
+from .network import Network
+
+
+class _Inbox(NamedTuple):
+    """Each source has a part at a place that no shape moves, so late writes harm no other's."""
+
+    part_bytes: int
+    scratch_bytes: int
+    window: _native.Window
+
+
+class FabricLowLatency(LowLatencyCalls):
+    def __init__(
+        self,
+        launcher: Launcher[_native.FabricEndpoint],
+        network: Network,
+        sizes: Geometry,
+        device: torch.device,
+        max_blocks: int,
+    ) -> None:
+        super().__init__(launcher, sizes.topology, device)
+        self._network, self._parts, self._max_blocks = network, sizes.parts_per_slot, max_blocks
+        self._inboxes: list[_Inbox] = []  # Kept, since graphs and pending hooks point into them.
+
+    @property
+    def num_inboxes(self) -> int:
+        return len(self._inboxes)
+
+    def keep_inboxes(self, count: int) -> None:
+        """A timeout in the midst of adding one can leave some ranks without it."""
+        del self._inboxes[count:]
+        self._forget_calls()
+
+    def set_masked(self, rank: int, is_masked: bool) -> None:
+        self._launch_mask(rank=rank, is_masked=is_masked)
+
+    def query_masked(self, status: Tensor) -> None:
+        self._launch_mask(status=status.data_ptr())
+
+    def restart(self) -> None:
+        self._launch_mask(restarts=True)
+
+    def _launch_mask(
+        self, status: int = 0, rank: int = 0, is_masked: bool = False, restarts: bool = False
+    ) -> None:
+        launcher = self._launcher
+        launcher.endpoint.launch_mask(
+            launcher.kernels["mask"], status, rank, is_masked, restarts, launcher.current_stream()
+        )
+
+    def _launch_for(self, call: Call, shape: ExpertShape, element_bytes: int) -> _native.Decode:
+        is_dispatch = call.signature.operation == LOW_LATENCY_DISPATCH
+        message = (
+            geometry.dispatch_message(shape, element_bytes, call.signature.cast)
+            if is_dispatch
+            else geometry.combine_message(shape, element_bytes)
+        )
+        fitting = (
+            inbox
+            for inbox in self._inboxes
+            if inbox.part_bytes >= message.num_bytes
+            and inbox.scratch_bytes >= message.scratch_bytes
+        )
+        inbox = next(fitting, None) or self._add(
+            call, *geometry.round_trip_bytes(shape, element_bytes)
+        )
+
+        native = native_shape(_native.DecodeShape, call, shape)
+        native.row_bytes, native.row_stride, native.max_rows = message[:3]
+        native.window, native.part_bytes = inbox.window, inbox.part_bytes
+        native.scratch_offset = self._parts * inbox.part_bytes
+        native.slot_bytes = native.scratch_offset + inbox.scratch_bytes
+        kind, threads = "dispatch" if is_dispatch else "combine", _native.FABRIC_THREADS
+        grids = {
+            f"route_{kind}": (1, threads),
+            f"pack_{kind}": (self._max_blocks, threads),
+            "send": (shape.num_ranks, 32),
+            f"collect_{kind}": (1, threads),
+            f"deliver_{kind}": (self._max_blocks, threads),
+            "release": (1, 32),
+        }
+        launches = [(self._launcher.kernels[name], *grid) for name, grid in grids.items()]
+        return _native.Decode(self._launcher.endpoint, launches, describe(call, 0), native)
+
+    def _add(self, call: Call, part_bytes: int, scratch_bytes: int) -> _Inbox:
+        launcher, operation = self._launcher, call.signature.operation
+        if torch.cuda.is_current_stream_capturing():
+            raise CapacityError(
+                f"{operation} needs more memory, which cannot be shared during a CUDA graph "
+                "capture. Make the same call once on all ranks before capturing."
+            )
+        for last in self._inboxes[-1:]:  # Growing by half bounds what the earlier ones waste.
+            part_bytes = max(part_bytes, geometry.round_up(last.part_bytes * 3 // 2))
+            scratch_bytes = max(scratch_bytes, geometry.round_up(last.scratch_bytes * 3 // 2))
+        num_bytes = _native.INBOX_SLOTS * (self._parts * part_bytes + scratch_bytes)
+        launcher.announce(call._replace(syncs=True), None, stamp=num_bytes)
+        if absent := set(range(self._topology.num_ranks)) - set(launcher.report.members()):
+            raise CapacityError(
+                f"{operation} needs more memory, which a group that spans nodes cannot add while "
+                f"{verdict.name_ranks(absent)} is masked. Make the largest call once at the start."
+            )
+        try:
+            window = self._network.allocate(num_bytes, operation, call.timeout)
+        except PeerTimeout as error:
+            launcher.abandon(error)
+            raise
+        self._inboxes.append(_Inbox(part_bytes, scratch_bytes, window))
+        return self._inboxes[-1]

@@ -1,0 +1,1 @@
+"""The transport between nodes, on NVSHMEM from NVIDIA's wheel."""
