@@ -1,7 +1,7 @@
 # Each target first sets up .venv. That takes Python 3.10 or later and a C++17 compiler.
 PYTHON ?= python3
 BIN := .venv/bin
-CUDA_SOURCES := $(shell find csrc -type f)
+CUDA_SOURCES := $(shell find csrc -type f) $(wildcard tests/*/*.cuh)
 
 .PHONY: demo test bench bench-low-latency lint format
 

@@ -34,6 +34,11 @@ def test_an_example_runs(code, tmp_path):
     assert run.returncode == 0, run.stderr[-4000:]
 
 
+def test_the_table_of_memory_and_messages_is_current():
+    table = subprocess.check_output([sys.executable, ROOT / "bench" / "nodes.py"], text=True)
+    assert table.count("\n") > 2 and table in (ROOT / "docs" / "nodes.md").read_text()
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):

@@ -77,10 +77,11 @@ def test_a_token_crosses_once_to_each_node(gpu, nodes):
     assert payload == by_node and total < 1.03 * payload and payload / puts > 64 << 10
     _, _, total, _ = crossing(lambda: buffer.combine(rows, handle))  # Sums hold other bytes.
     assert by_node <= total < 1.03 * by_node
-    batch.send(buffer)
+    crossing(lambda: batch.send(buffer))  # The first call also allocates.
     _, payload, total, puts = crossing(lambda: batch.send(buffer))
-    assert payload == fewest(lambda rank: rank) and total < 1.03 * payload
-    assert puts == 2 * sum(ours != theirs for ours in nodes for theirs in nodes)
+    by_rank = fewest(lambda rank: rank)
+    assert payload == by_rank and total < 1.03 * payload, (payload, by_rank, total)
+    assert puts == 2 * sum(ours != theirs for ours in nodes for theirs in nodes), puts
 
 
 @pytest.mark.parametrize("num_sms", [1, 2, 16])

@@ -22,9 +22,10 @@ from faults import in_own_group
 from support import Batch, assert_same, logged, new_buffer, raises_promptly
 
 
-def test_the_kernels_link_with_nvshmem(tmp_path, monkeypatch):
+@pytest.mark.parametrize("architecture", [80, 100])
+def test_the_kernels_link_with_nvshmem(architecture, tmp_path, monkeypatch):
     monkeypatch.setenv("DEEP_EP_FAST_CACHE_DIR", str(tmp_path))
-    cubin = build.cubin_for(80)
+    cubin = build.cubin_for(architecture)
     assert all(f".text.deep_ep_{name}\0".encode() in cubin for name in KERNELS)
 
 

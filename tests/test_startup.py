@@ -62,6 +62,13 @@ def test_ranks_of_one_host_that_cannot_map_each_other_are_separate_nodes(cpu):  
     Batch(cpu).round_trip(buffer)
 
 
+@on_ranks(2)
+def test_nvlink_between_hosts_is_said_to_be_unused(cpu):
+    with logged() as messages:
+        new_buffer(cpu, allow_mnnvl=True, node_id=cpu.index)
+    assert ["network path" in message for message in messages] == [True] * (cpu.index == 0)
+
+
 @on_ranks(4)
 def test_a_variable_groups_consecutive_ranks_into_nodes(cpu):
     with variables(ranks_per_node=3):

@@ -1,5 +1,6 @@
 """DeepEP's `Buffer`, and its throughput mode. docs/api.md and docs/semantics.md are its manual."""
 
+import logging
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any, ClassVar
@@ -21,6 +22,8 @@ from .handle import Handle
 from .low_latency import LowLatencyMode
 from .operation import Operation, Overlap
 from .stats import Stats, stats_of
+
+logger = logging.getLogger("deep_ep_fast")
 
 Rows = Tensor | tuple[Tensor, Tensor]
 PreviousEvent = EventOverlap | EventHandle | None
@@ -82,6 +85,10 @@ class Buffer(LowLatencyMode):
         self._joined = registry.join(self._group, policy, node_id, refusal, reserve)
         self._follow(policy)
         self._scratch: dict[bool, Tensor] = {}
+        if (allow_mnnvl or use_fabric) and len(self._joined.topology.nodes) > 1 and self.rank == 0:
+            logger.warning(
+                "allow_mnnvl and use_fabric have no effect: nodes always use the network path."
+            )
 
     # ---- Operations
 

@@ -32,10 +32,9 @@ class Condition(Enum):
     UNKNOWN = "unknown"
 
 
-def boot_id() -> str:
-    with suppress(OSError):
-        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-    return ""
+def host_identity() -> str:
+    """Containers that have networks of their own count as hosts, as they do for their sockets."""
+    return _namespace("net")
 
 
 def identify(rank: int, uses_gpu: bool) -> Identity:
@@ -46,13 +45,13 @@ def identify(rank: int, uses_gpu: bool) -> Identity:
         socket.gethostname(),
         _gpu() if uses_gpu or torch.cuda.is_initialized() else None,
         os.getpid(),
-        _pid_space(),
+        _namespace("pid"),
         stat[_START_FIELD] if stat else "",
     )
 
 
 def is_neighbour(other: Identity) -> bool:
-    return bool(other.started) and other.pid_space == _pid_space()
+    return bool(other.started) and other.pid_space == _namespace("pid")
 
 
 def condition_of(silent: Identity) -> Condition:
@@ -121,11 +120,14 @@ def _stat(pid: int) -> list[str]:
     return []
 
 
-def _pid_space() -> str:
-    namespace = ""
+def _namespace(kind: str) -> str:
+    """The boot id tells apart machines that bear one name, as cloned images do."""
+    boot_id = namespace = ""
     with suppress(OSError):
-        namespace = os.readlink("/proc/self/ns/pid")
-    return f"{socket.gethostname()} {boot_id()} {namespace}"
+        boot_id = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    with suppress(OSError):
+        namespace = os.readlink(f"/proc/self/ns/{kind}")
+    return f"{socket.gethostname()} {boot_id} {namespace}"
 
 
 def _global_rank() -> int | None:

@@ -11,14 +11,14 @@ from ..cuda import _native
 from ..cuda.geometry import MAX_TOKEN_BYTES
 
 _LINE_BYTES = 128
-_SMALLEST_STAGING_BYTES, _STAGING_BYTES_PER_NODE = 96 << 20, 16 << 20
+_SMALLEST_STAGING_BYTES, _STAGING_BYTES_PER_NODE = 160 << 20, 16 << 20
 _MAX_SUMMED_TOKEN_BYTES = 257 << 10  # The widest float32 row, and its weights.
 _PUT_BYTES = 128 << 10  # A chunk's worth, if each token goes to the node.
 _USUAL_NODES_PER_TOKEN = 4
 _FEW_SLOTS, _MOST_SLOTS = 4, _native.MAX_CHUNK_SLOTS
 # How far behind the first each stage runs, as a share of the slots. Most goes to the put.
-_SCATTER_LAGS = (0, 0.6, 0.65, 0.8)
-_GATHER_LAGS = (0, 0.05, 0.1, 0.25, 0.85)
+_SCATTER_LAGS = (0, 0.45, 0.85, 0.95)
+_GATHER_LAGS = (0, 0.2, 0.25, 0.28, 0.7, 0.73)
 _ENTRY_BYTES = _JOB_BYTES = 16
 
 
@@ -132,6 +132,9 @@ class Geometry:
         """One for each source, and an outbox for each rank of another node."""
         return 2 * self.topology.num_ranks - min(map(len, self._nodes))
 
+    def inbox_bytes(self, part_bytes: int, scratch_bytes: int) -> int:
+        return _native.INBOX_SLOTS * (self.parts_per_slot * part_bytes + scratch_bytes)
+
     @cached_property
     def _most_berths(self) -> int:
         return max(map(len, self.guests.values()))
@@ -142,7 +145,7 @@ class Geometry:
         rows = round_up(sum(round_up(tokens * size, 16) for size in field_bytes))
         if not is_gather:
             return rows, _native.MANIFEST_BYTES + rows, _native.MANIFEST_BYTES + rows
-        landing = _native.MANIFEST_BYTES + (1 + max(map(len, self._nodes))) * rows
+        landing = _native.MANIFEST_BYTES + max(map(len, self._nodes)) * rows
         return rows, _native.MANIFEST_BYTES, landing
 
     def _slot_bytes(self, field_bytes: Sequence[int], tokens: int, is_gather: bool) -> int:

@@ -40,7 +40,7 @@ class FabricLowLatency(LowLatencyCalls):
         max_blocks: int,
     ) -> None:
         super().__init__(launcher, sizes.topology, device)
-        self._network, self._parts, self._max_blocks = network, sizes.parts_per_slot, max_blocks
+        self._network, self._sizes, self._max_blocks = network, sizes, max_blocks
         self._inboxes: list[_Inbox] = []  # Kept, since graphs and pending hooks point into them.
 
     @property
@@ -89,7 +89,7 @@ class FabricLowLatency(LowLatencyCalls):
         native = native_shape(_native.DecodeShape, call, shape)
         native.row_bytes, native.row_stride, native.max_rows = message[:3]
         native.window, native.part_bytes = inbox.window, inbox.part_bytes
-        native.scratch_offset = self._parts * inbox.part_bytes
+        native.scratch_offset = self._sizes.parts_per_slot * inbox.part_bytes
         native.slot_bytes = native.scratch_offset + inbox.scratch_bytes
         kind, threads = "dispatch" if is_dispatch else "combine", _native.FABRIC_THREADS
         grids = {
@@ -113,7 +113,7 @@ class FabricLowLatency(LowLatencyCalls):
         for last in self._inboxes[-1:]:  # Growing by half bounds what the earlier ones waste.
             part_bytes = max(part_bytes, geometry.round_up(last.part_bytes * 3 // 2))
             scratch_bytes = max(scratch_bytes, geometry.round_up(last.scratch_bytes * 3 // 2))
-        num_bytes = _native.INBOX_SLOTS * (self._parts * part_bytes + scratch_bytes)
+        num_bytes = self._sizes.inbox_bytes(part_bytes, scratch_bytes)
         launcher.announce(call._replace(syncs=True), None, stamp=num_bytes)
         if absent := set(range(self._topology.num_ranks)) - set(launcher.report.members()):
             raise CapacityError(

@@ -1,6 +1,5 @@
 """The first meeting of a group's ranks: who runs where, and whether their settings agree."""
 
-import socket
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -9,7 +8,7 @@ import torch
 from deep_ep_reference import EPError, RankMismatch, RollCall, Topology, verdict
 
 from ..cuda import _native, peers
-from ..diagnosis.processes import boot_id
+from ..diagnosis.processes import host_identity
 from ..diagnosis.records import Identity
 from ..policy import Policy
 
@@ -29,11 +28,6 @@ class Meeting(NamedTuple):
     topology: Topology
     has_gpu: bool  # On any rank.
     members: list[Identity]
-
-
-def host_identity() -> str:
-    """The boot id tells apart machines that bear one name, as cloned images do."""
-    return f"{socket.gethostname()} {boot_id()}"
 
 
 def meet(

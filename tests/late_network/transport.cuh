@@ -43,7 +43,8 @@ __device__ inline Link& link(const Fabric& fabric, int from, int to) {
 }
 
 // False for an address outside all windows.
-__device__ inline bool locate(const Fabric& fabric, u64 address, u64 bytes, u64& window, u64& offset) {
+__device__ inline bool locate(const Fabric& fabric, u64 address, u64 bytes, u64& window,
+                              u64& offset) {
   for (window = 0; window < office(fabric).num_windows; ++window) {
     offset = address - office(fabric).windows[window].bases[fabric.rank];
     if (offset < office(fabric).windows[window].bytes &&
@@ -54,15 +55,15 @@ __device__ inline bool locate(const Fabric& fabric, u64 address, u64 bytes, u64&
   return false;
 }
 
-__device__ __noinline__ void enqueue(const Fabric& fabric, int pe, u64 target, u64 source, u64 bytes,
-                                     u64 value) {
+__device__ __noinline__ void enqueue(const Fabric& fabric, int pe, u64 target, u64 source,
+                                     u64 bytes, u64 value) {
   Link& ours = link(fabric, fabric.rank, pe);
   atomicAdd(bytes != 0 ? &ours.puts : &ours.sets, 1);
   atomicAdd(&ours.bytes, bytes != 0 ? bytes : 8);
   if (load_relaxed(&ours.is_cut)) return;
   Parcel filled{0, load_relaxed(&office(fabric).fences), 0, 0, 0, 0, bytes, value};
-  if (load_relaxed(&ours.tail) - load_relaxed(&ours.head) > kQueueLength - 2048 || bytes % 16 != 0 ||
-      !locate(fabric, target, bytes, filled.window, filled.target) ||
+  if (load_relaxed(&ours.tail) - load_relaxed(&ours.head) > kQueueLength - 2048 ||
+      bytes % 16 != 0 || !locate(fabric, target, bytes, filled.window, filled.target) ||
       (bytes != 0 && !locate(fabric, source, bytes, filled.source_window, filled.source))) {
     atomicAdd(&ours.refused, 1);  // It is lost, which fails the test.
     return;
@@ -122,13 +123,17 @@ __device__ __noinline__ void drive(const Fabric& fabric, int from) {
   __syncwarp();
   const u64 head = from_lane(load_relaxed(&theirs.head), 0);
   const u64 tail = from_lane(load_acquire(&theirs.tail), 0);
-  const u32 draw = from_lane(lane_id() == 0 ? u32(atomicAdd_system(&theirs.draws, 1)) : 0, 0) * 2654435761u >> 16;
+  const u32 draw =
+      from_lane(lane_id() == 0 ? u32(atomicAdd_system(&theirs.draws, 1)) : 0, 0) * 2654435761u >>
+      16;
   const auto visit = [&](auto is_wanted, auto act) {
     for (u64 place = head + lane_id(); place - lane_id() < tail; place += 32) {
       volatile Parcel& parcel = theirs.queue[place % kQueueLength];
       const bool is_due = place < tail &&
-                          load_acquire(const_cast<u64*>(&parcel.number)) == place + 1 && is_wanted(parcel);
-      for (u32 left = ballot(is_due); left != 0; left &= left - 1) act(from_lane(place, lowest_lane(left)));
+                          load_acquire(const_cast<u64*>(&parcel.number)) == place + 1 &&
+                          is_wanted(parcel);
+      for (u32 left = ballot(is_due); left != 0; left &= left - 1)
+        act(from_lane(place, lowest_lane(left)));
     }
   };
   u64 chosen = ~0ull, fences = ~0ull;
@@ -148,13 +153,15 @@ __device__ __noinline__ void drive(const Fabric& fabric, int from) {
           [&](u64 place) { land(fabric, from, place); });
     land(fabric, from, chosen);
   } else if (draw % 8 == 0) {  // Now and then, some puts land of their own accord.
-    visit([&](auto& parcel) { return parcel.bytes != 0; }, [&](u64 place) {
-      if ((place ^ draw >> 4) % 3 == 0) land(fabric, from, place);
-    });
+    visit([&](auto& parcel) { return parcel.bytes != 0; },
+          [&](u64 place) {
+            if ((place ^ draw >> 4) % 3 == 0) land(fabric, from, place);
+          });
   }
   if (lane_id() == 0) {
     u64 next = head;
-    while (next < tail && load_relaxed(&theirs.queue[next % kQueueLength].number) == (kLanded | (next + 1))) {
+    while (next < tail &&
+           load_relaxed(&theirs.queue[next % kQueueLength].number) == (kLanded | (next + 1))) {
       ++next;
     }
     store_relaxed(&theirs.head, next);

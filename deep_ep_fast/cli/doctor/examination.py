@@ -8,7 +8,7 @@ import torch.distributed as dist
 from deep_ep_reference import EPError, RollCall
 
 from ...cuda import _native
-from ...runtime.discovery import host_identity
+from ...diagnosis.processes import host_identity
 from .. import ranks
 from . import exchange, machine
 from .findings import Diagnosis, Finding, merge

@@ -4,7 +4,6 @@ The world is never finalized and its memory never freed: both are barriers, whic
 block. Later groups of the same processes take the windows over.
 """
 
-import socket
 import threading
 import uuid
 from collections.abc import Callable, Sequence
@@ -19,7 +18,7 @@ from deep_ep_reference.waiting import Overdue, within
 from ...cuda import _native, peers
 from ...cuda.launcher import load_kernels
 from ...cuda.stages import COMPILE_SECONDS, Stages
-from ...diagnosis.processes import boot_id
+from ...diagnosis.processes import host_identity
 from ..network import KERNELS
 from . import build, environment
 from .library import library
@@ -200,4 +199,4 @@ def _describe_process() -> tuple[str, tuple[str, int, int] | None]:
             "NVSHMEM has failed in this process before, and cannot start again."
         )
     world = None if _world is None else (_world.name, _world.size, _world.pe)
-    return f"{socket.gethostname()} {boot_id()}", world
+    return host_identity(), world
