@@ -18,7 +18,7 @@ _USUAL_NODES_PER_TOKEN = 4
 _FEW_SLOTS, _MOST_SLOTS = 4, _native.MAX_CHUNK_SLOTS
 # How far behind the first each stage runs, as a share of the slots. Most goes to the put.
 _SCATTER_LAGS = (0, 0.45, 0.85, 0.95)
-_GATHER_LAGS = (0, 0.2, 0.25, 0.28, 0.7, 0.73)
+_GATHER_LAGS = (0, 0.2, 0.25, 0.3, 0.75)
 _ENTRY_BYTES = _JOB_BYTES = 16
 
 
@@ -145,7 +145,7 @@ class Geometry:
         rows = round_up(sum(round_up(tokens * size, 16) for size in field_bytes))
         if not is_gather:
             return rows, _native.MANIFEST_BYTES + rows, _native.MANIFEST_BYTES + rows
-        landing = _native.MANIFEST_BYTES + max(map(len, self._nodes)) * rows
+        landing = _native.MANIFEST_BYTES + (1 + max(map(len, self._nodes))) * rows
         return rows, _native.MANIFEST_BYTES, landing
 
     def _slot_bytes(self, field_bytes: Sequence[int], tokens: int, is_gather: bool) -> int:

@@ -1,7 +1,7 @@
 // Combine between nodes. A source asks each node for a chunk. The ranks there give their rows to
 // the gateway, which sums them and answers in one put. The source adds the nodes' sums.
 //
-// A landing slot holds the manifest, the sums, and then the rows of each of the gateway's mates.
+// A landing slot holds the manifest, the sums, and then the rows of each mate.
 #pragma once
 
 #include "move.cuh"
@@ -10,30 +10,22 @@ namespace deep_ep_fast::fabric {
 
 template <class Element>
 struct Gather {
-  // Rows are given just before they are summed, so that they are still in the cache.
-  enum Stage { kAsk, kRelay, kGiveToGuests, kSum, kGiveToMates, kFinish, kStages };
+  enum Stage { kAsk, kRelay, kGive, kSum, kFinish, kStages };
   static constexpr int kNodesAtOnce = 32;
 
   static __device__ u32 items(const Net& net, int stage) {
-    const Fabric& fabric = net.fabric;
-    if (stage == kAsk) return fabric.num_nodes;
-    if (stage == kRelay) return fabric.num_berths;
-    if (stage == kGiveToGuests) return net.num_ranks - fabric.num_mates;
-    if (stage == kSum) return fabric.num_berths - 1;
-    return stage == kGiveToMates ? fabric.num_mates : 1;
+    if (stage == kAsk) return net.fabric.num_nodes;
+    if (stage == kGive) return net.num_ranks;
+    return stage == kFinish ? 1 : net.fabric.num_berths;
   }
 
-  // Each rank begins with another peer, so that they do not all turn to the same one at once.
   static __device__ bool run(const Chunk& chunk, int stage, int link, WarpBuffer& buffer) {
     const Net& net = chunk.net;
-    const int home = net.atlas.node[net.rank];
-    if (stage == kAsk) return ask(chunk, (home + 1 + link) % net.fabric.num_nodes);
+    if (stage == kAsk)
+      return ask(chunk, (net.atlas.node[net.rank] + 1 + link) % net.fabric.num_nodes);
     if (stage == kRelay) return chunk.relay(link);
-    if (stage == kSum) return sum_for_guest(chunk, 1 + link, buffer);
-    if (stage == kFinish) return finish(chunk, buffer);
-    const int first = net.atlas.first_member[stage == kGiveToMates ? home : home + 1];
-    const int turn = (net.atlas.mate[net.rank] + link) % items(net, stage);
-    return give(chunk, net.atlas.members[(first + turn) % net.num_ranks], buffer);
+    if (stage == kGive) return give(chunk, (net.rank + link) % net.num_ranks, buffer);
+    return stage == kSum ? sum_node(chunk, link, buffer) : finish(chunk, buffer);
   }
 
  private:
@@ -42,8 +34,8 @@ struct Gather {
     return chunk.staging() + chunk.layout.sums_offset + chunk.cell(node) * chunk.layout.rows_bytes;
   }
 
-  static __device__ u64 rows_offset(const Chunk& chunk, int mate, int gateway) {
-    return kManifestBytes + (mate + (mate < gateway)) * chunk.layout.rows_bytes;
+  static __device__ u64 rows_offset(const Chunk& chunk, int mate) {
+    return kManifestBytes + (1 + mate) * chunk.layout.rows_bytes;
   }
 
   static __device__ u64 own_row(const MoveArgs& args, int field, u32 row) {
@@ -68,11 +60,11 @@ struct Gather {
     Share share;
     u32 num_rows;
     if (!chunk.await_notice(source, share, num_rows)) return false;
-    const int mate = net.atlas.mate[net.rank], gateway = net.atlas.gateway[source];
-    if (gateway != mate) {  // The gateway reads its own rows where they lie.
+    const int mate = net.atlas.mate[net.rank];
+    if (net.atlas.gateway[source] != mate) {  // The gateway reads its own rows where they lie.
       const SourceRows ours(net, args, source);
       const u32 count = ours.limit(share), first = ours.first + share.first;
-      const u64 rows = chunk.landing_of(source) + rows_offset(chunk, mate, gateway);
+      const u64 rows = chunk.landing_of(source) + rows_offset(chunk, mate);
       copy_to(buffer, own_row(args, kRows, first), Reuse::kNever, rows,
               count * args.field_bytes[kRows]);
       copy_small(own_row(args, kWeights, first),
@@ -95,95 +87,63 @@ struct Gather {
     fence_bulk_shared();  // Our reads of the buffer come before the next copy's load.
   }
 
-  // What the ranks of our node have given for a berth's chunk. Lane m looks after mate m's rows.
-  class NodeRows {
-   public:
-    __device__ NodeRows(const Chunk& chunk, int berth)
-        : chunk_(chunk), share_(chunk.shares_at(berth)) {
-      const int own_mate = chunk.net.atlas.mate[chunk.net.rank];
-      if (lane_id() != own_mate) {
-        given_ = chunk.landing(berth) + rows_offset(chunk, lane_id(), own_mate);
-        return;
-      }
-      const SourceRows ours(chunk.net, chunk.args, chunk.net.atlas.guests[berth]);
-      count_ = ours.limit(share_), first_ = ours.first + share_.first;
-    }
-
-    __device__ u64 term(int field, u32 row) const {
-      const u32 index = bits_below(share_.rows, row);
-      if (!(share_.rows >> row & 1) || index >= count_) return 0;
-      return given_ == 0 ? own_row(chunk_.args, field, first_ + index)
-                         : given_ + chunk_.offset_of(field, chunk_.layout.tokens, index);
-    }
-
-   private:
-    const Chunk& chunk_;
-    const Share share_;
-    u64 given_ = 0;
-    u32 count_ = kMaxChunkTokens, first_ = 0;
-  };
-
-  static __device__ bool sum_for_guest(const Chunk& chunk, int berth, WarpBuffer& buffer) {
+  static __device__ bool sum_node(const Chunk& chunk, int berth, WarpBuffer& buffer) {
     const Net& net = chunk.net;
-    const int source = net.atlas.guests[berth];
+    const MoveArgs& args = chunk.args;
+    const int source = net.atlas.guests[berth], node = net.atlas.node[net.rank];
     if (!chunk.exists_for(source)) return true;
     if (!chunk.await_mates(berth)) return false;
-    const NodeRows given(chunk, berth);
-    const u32 num_rows = chunk.rows_at(berth);
-    const u64 sums = chunk.landing(berth) + kManifestBytes;
+    const Share share = chunk.shares_at(berth);
+    const SourceRows ours(net, args, source);
+    const bool is_ours = lane_id() == net.atlas.mate[net.rank];
+    const u32 num_rows = chunk.rows_at(berth),
+              count = is_ours ? ours.limit(share) : kMaxChunkTokens;
+    const u64 given = chunk.landing(berth) + rows_offset(chunk, lane_id());
+    const u64 outbox = chunk.landing(berth) + kManifestBytes, target = sums_from(chunk, node);
+    const u64 sums = source == net.rank ? target : outbox;
     for (u32 row = 0; row < num_rows; ++row) {
-      add_up(chunk.args, buffer, given.term(kRows, row), given.term(kWeights, row),
+      const u32 index = bits_below(share.rows, row);
+      const auto term = [&](int field) -> u64 {
+        if (!(share.rows >> row & 1) || index >= count) return 0;
+        return is_ours ? own_row(args, field, ours.first + share.first + index)
+                       : given + chunk.offset_of(field, chunk.layout.tokens, index);
+      };
+      add_up(args, buffer, term(kRows), term(kWeights),
              {sums + chunk.offset_of(kRows, num_rows, row), {}},
              sums + chunk.offset_of(kWeights, num_rows, row));
     }
-    net.post(source, sums_from(chunk, net.atlas.node[net.rank]), sums,
-             chunk.offset_of(kNumFields, num_rows));
-    net.release(num_rows != 0);
+    net.post(source, target, outbox, chunk.offset_of(kNumFields, num_rows));
+    net.release(source != net.rank && num_rows != 0);
     chunk.answer(berth);
     return true;
   }
 
-  // Our own node's sum waits in the result's row, where it stays in the cache.
   static __device__ bool finish(const Chunk& chunk, WarpBuffer& buffer) {
     const Net& net = chunk.net;
     const MoveArgs& args = chunk.args;
-    const int num_nodes = net.fabric.num_nodes, home = net.atlas.node[net.rank];
+    const int num_nodes = net.fabric.num_nodes;
     if (!chunk.exists_for(net.rank)) return true;
     for (int node = lane_id(); node - lane_id() < num_nodes; node += 32) {
-      const int gateway = node < num_nodes && node != home ? net.atlas.own_gateway[node] : kNobody;
+      const int gateway = node < num_nodes ? net.atlas.own_gateway[node] : kNobody;
       u64* answered = &net.control.answered[chunk.cell(min(node, num_nodes - 1))];
       if (!chunk.await(gateway, answered, chunk.flag())) return false;
     }
-    if (!chunk.await_mates(0)) return false;
-    const NodeRows given(chunk, 0);
-    const auto tokens_of = [&](int node) {
-      return node < num_nodes ? __ldcg(&net.control.chunk_tokens[chunk.cell(node)]) : 0;
-    };
-    const u32 home_tokens = tokens_of(home);
     const u32 num_tokens = min(chunk.layout.tokens, args.num_tokens - chunk.first_token());
     for (u32 token = 0; token < num_tokens; ++token) {
+      const auto term = [&](int field, int node) -> u64 {
+        const u32 tokens =
+            node < num_nodes ? __ldcg(&net.control.chunk_tokens[chunk.cell(node)]) : 0;
+        if (!(tokens >> token & 1)) return 0;
+        return sums_from(chunk, node) +
+               chunk.offset_of(field, __popc(tokens), bits_below(tokens, token));
+      };
       const auto part_of = [&](u64 tensor, int field) -> u64 {
         return tensor != 0 ? tensor + u64{chunk.first_token() + token} * args.field_bytes[field]
                            : 0;
       };
-      const auto term = [&](int field, int node) -> u64 {
-        const u32 tokens = tokens_of(node);
-        if (!(tokens >> token & 1)) return 0;
-        if (node == home) return part_of(args.tokens[field], field);
-        return sums_from(chunk, node) +
-               chunk.offset_of(field, __popc(tokens), bits_below(tokens, token));
-      };
       const SumTarget sum{part_of(args.tokens[kRows], kRows),
                           {part_of(args.biases[0], kRows), part_of(args.biases[1], kRows)}};
       const u64 weights = part_of(args.tokens[kWeights], kWeights);
-      if (home_tokens >> token & 1) {
-        const u32 row = bits_below(home_tokens, token);
-        add_up(args, buffer, given.term(kRows, row), given.term(kWeights, row), {sum.result, {}},
-               weights);
-        __threadfence();  // Bulk loads, by other lanes, read these stores next.
-        fence_bulk_global();
-        __syncwarp();
-      }
       if (num_nodes <= kNodesAtOnce) {
         add_up(args, buffer, term(kRows, lane_id()), term(kWeights, lane_id()), sum, weights);
       } else {
