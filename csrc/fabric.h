@@ -24,6 +24,7 @@ constexpr int kStepBits = 33;      // Steps are generation << kStepBits | their 
 constexpr int kEpochBits = 48;     // So are epochs, with this many bits.
 constexpr int kMaxGenerations = 1 << (64 - kChunkBits - kStepBits);
 constexpr u32 kGreetingHeadBytes = 256, kManifestBytes = 384;
+constexpr u32 kRequestBytes = kManifestBytes + kMaxChunkTokens * kMaxPeers;  // Of a combine.
 
 // Memory of the same size on all ranks. An address in ours names the same place in theirs.
 struct Window {
@@ -37,7 +38,8 @@ struct Atlas {
   // By rank.
   i16 pe[kMaxRanks];
   i16 node[kMaxRanks];
-  i16 mate[kMaxRanks];     // Its local index, or -1 if it is on another node.
+  i16 local[kMaxRanks];    // Its index in its node.
+  i16 mate[kMaxRanks];     // The same, or -1 if it is on another node.
   i16 remote[kMaxRanks];   // Its place among the ranks of other nodes.
   i16 gateway[kMaxRanks];  // The local index of its gateway to our node.
   i16 berth[kMaxRanks];    // There.

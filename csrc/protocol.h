@@ -21,7 +21,7 @@ constexpr int kExchangeThreads = 512;   // A block of the low-latency kernels.
 constexpr int kInboxSlots = 4;
 constexpr int kHookCells = 256;
 constexpr int kMarks = 64;
-constexpr int kNumOperations = 8;
+constexpr int kNumOperations = 16;
 constexpr int kSiteBits = 20;
 constexpr int kLoadsInFlight = 8;  // Of 16 bytes, in each lane of a low-latency kernel.
 constexpr u32 kChunkChannels = 512, kChunksInFlight = 4;  // What a warp casts to FP8 at once.
@@ -35,6 +35,7 @@ enum Objection : i32 {
   kRefused,      // The error's class. The reason is in `Control::reasons`.
   kBadExpertId,  // Token, slot, value.
   kBadPlan,      // Nothing.
+  kMasksRanks,   // Nothing. The call needs all ranks.
   kLeaving,      // Never in a header: the rank fails all ranks, and waits for none.
 };
 
@@ -246,6 +247,12 @@ struct PlanArgs {
   u64 is_token_in_rank, slots_per_expert, topk_idx;
   u64 send_index, rank_prefix, stamp;
   i32 num_tokens, topk, index_bytes, num_experts, fixed_rows;
+
+  // Only for an ElasticBuffer.
+  i32 refuses_repeats;  // Of an expert, within a token.
+  i32 max_tokens;
+  u64 most_tokens;    // Gets the largest `max_tokens` of any rank.
+  u64 earlier_stamp;  // Of the plan whose rows now go back, which must be the same on all ranks.
 };
 
 // Scatter moves `tokens` to `rows`, and gather sums `rows` into `tokens`.
@@ -257,6 +264,8 @@ struct MoveArgs {
   u32 field_bytes[kNumFields];
   Location locations[kNumFields];  // Of `rows`, if `in_arena`.
   u64 biases[2];
+  u64 orders;  // A SlotPlan's, if `is_by_slot`.
+  i32 is_by_slot, order_width;
   i32 in_arena;
   i32 num_tokens, num_rows, topk, experts_per_rank;
   u32 ring_slots;

@@ -14,6 +14,8 @@ from deep_ep_reference import (
 
 from .api.buffer import Buffer
 from .api.config import Config
+from .api.elastic import ElasticBuffer
+from .api.elastic_handle import EPHandle
 from .api.events import EventHandle, EventOverlap
 from .api.handle import Handle, LowLatencyHandle
 
@@ -27,6 +29,8 @@ __all__ = [
     "CheckFailed",
     "Config",
     "EPError",
+    "EPHandle",
+    "ElasticBuffer",
     "EventHandle",
     "EventOverlap",
     "Handle",

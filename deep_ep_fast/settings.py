@@ -25,15 +25,19 @@ def on_timeout(given: str | None, enable_shrink: bool) -> str:
     return "mask" if enable_shrink else action
 
 
-def timeout(given: float | None) -> float:
+def timeout(given: float | None, default: float = DEFAULT_TIMEOUT) -> float:
     name, value = _lookup("timeout", given)
+    return seconds(name, default if value is None else value)
+
+
+def seconds(name: str, value: object) -> float:
     try:
-        seconds = DEFAULT_TIMEOUT if value is None else float(str(value))
+        number = float(str(value))
     except ValueError:
-        seconds = math.nan
-    if not seconds > 0:
+        number = math.nan
+    if not number > 0:
         raise ArgumentError(f"{name} must be a positive number of seconds, not {value!r}.")
-    return min(seconds, _LONGEST_TIMEOUT)
+    return min(number, _LONGEST_TIMEOUT)
 
 
 def ranks_per_node() -> int | None:

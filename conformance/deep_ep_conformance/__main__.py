@@ -4,9 +4,10 @@ import argparse
 import json
 import sys
 
+from .buffers import Target
 from .cases import Case
 from .pool import RankFailure, RankPool
-from .properties import Mismatch, Target, check_case
+from .properties import Mismatch, check_case
 
 
 def main() -> None:

@@ -9,13 +9,15 @@ PLACES = ("ordinary", "buffer.memory()", "received")
 CASTS = ("none", "fp8", "power of two", "ue8m0")
 
 LOW_LATENCY_DISPATCH, LOW_LATENCY_COMBINE = "low_latency_dispatch", "low_latency_combine"
+ELASTIC_DISPATCH, ELASTIC_COMBINE = "elastic dispatch", "elastic combine"
+CACHED_ELASTIC_DISPATCH = "cached elastic dispatch"
 
 
 @dataclass(frozen=True)
 class Step:
     """One call on all ranks. Lists have one entry a rank, and types are torch's names."""
 
-    operation: str  # "dispatch", "cached dispatch", "combine", or one of the two above
+    operation: str  # "dispatch", "cached dispatch", "combine", or one of those above
     hidden: int
     row_type: str
     scale_type: str | None = None
@@ -44,6 +46,15 @@ class Step:
     has_statistics: bool = False
     clears_slots: bool = False  # The caller has set some slots to -1 since the dispatch.
 
+    # ElasticBuffer.
+    token_limits: list[int] = field(default_factory=list)
+    syncs: bool = True
+    expands: bool = False
+    zeroes_gaps: bool = False
+    has_column_major_scales: bool = False
+    is_hybrid: bool = True  # These two are the buffer's, for all calls with this step's handle.
+    rounds_partial_sums: bool = True
+
     # How the call is made, which must not matter.
     form: str = "contiguous"
     num_sms: list[int] | None = None
@@ -60,8 +71,10 @@ class Step:
     graph: int | None = None
 
     @property
-    def is_low_latency(self) -> bool:
-        return self.operation in (LOW_LATENCY_DISPATCH, LOW_LATENCY_COMBINE)
+    def mode(self) -> str:
+        if self.operation in (LOW_LATENCY_DISPATCH, LOW_LATENCY_COMBINE):
+            return "low latency"
+        return "elastic" if "elastic" in self.operation else "throughput"
 
 
 @dataclass(frozen=True)
@@ -81,6 +94,9 @@ class Case:
             tuple(rank for rank, own in enumerate(self.node_of_rank) if own == node)
             for node in dict.fromkeys(self.node_of_rank)
         )
+
+    def steps_of(self, mode: str) -> list[tuple[int, Step]]:
+        return [(index, step) for index, step in enumerate(self.steps) if step.mode == mode]
 
     def to_json(self) -> str:
         defaults = asdict(Step("", -1, ""))

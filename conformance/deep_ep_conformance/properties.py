@@ -1,14 +1,8 @@
 """The property: on every case, a module returns exactly what its judge does."""
 
-import importlib
-import json
-import os
 import shlex
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
-from typing import Any
-from unittest import mock
 
 import hypothesis
 from hypothesis import HealthCheck, Phase
@@ -16,6 +10,7 @@ from hypothesis import HealthCheck, Phase
 from deep_ep_reference import ReferenceBackend, RollCall, Topology
 
 from . import playing
+from .buffers import Buffers, Target
 from .cases import Case
 from .pool import Rank, RankPool
 from .results import Results, first_difference
@@ -26,21 +21,6 @@ _JUDGE_TIMEOUT = 60
 
 class Mismatch(AssertionError):
     """The module and its judge differ."""
-
-
-@dataclass(frozen=True)
-class Target:
-    """The module under test, and how to run it."""
-
-    module: str
-    device: str = "cpu"
-    judge: str = "reference"  # Or "oracle", which is slower and independent of the reference.
-    options: dict[str, Any] = field(default_factory=dict)  # Keywords for Buffer().
-    # Set while buffers are built. Ranks take the values of each list in turn.
-    variables: dict[str, list[str]] = field(default_factory=dict)
-
-    def to_json(self) -> str:
-        return json.dumps(asdict(self))
 
 
 def check_case(pool: RankPool, target: Target, case: Case) -> None:
@@ -94,13 +74,9 @@ def check_random_cases(
 
 
 def _play(rank: Rank, target: Target, case: Case) -> list[Results]:
-    module = importlib.import_module(target.module)
-    if "buffer" not in rank.state:
-        variables = {name: told[rank.index % len(told)] for name, told in target.variables.items()}
-        node = {"node_id": case.node_of_rank[rank.index]} if len(case.nodes) > 1 else {}
-        with mock.patch.dict(os.environ, variables):
-            rank.state["buffer"] = module.Buffer(rank.group, 1 << 28, 0, **target.options, **node)
-    return playing.play(module, rank.state["buffer"], case, rank)
+    if "buffers" not in rank.state:
+        rank.state["buffers"] = Buffers(target, case, rank)
+    return playing.play(rank.state["buffers"], case, rank)
 
 
 def _compare(rank: Rank, target: Target, case: Case) -> str | None:

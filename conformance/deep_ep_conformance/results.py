@@ -26,6 +26,11 @@ def bits_of(tensor: Tensor) -> Tensor:
     return tensor.view(integers[tensor.element_size()])
 
 
+def on_cpu(tensor: Tensor, rows: Tensor | slice = slice(None)) -> Tensor:
+    """A copy, of any type."""
+    return bits_of(tensor).to("cpu", copy=True)[rows].view(tensor.dtype)
+
+
 def _difference(got: Any, wanted: Any, is_sum: bool) -> str | None:
     if not isinstance(got, Tensor) or not isinstance(wanted, Tensor):
         is_same = type(got) is type(wanted) and got == wanted

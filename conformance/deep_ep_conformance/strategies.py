@@ -7,7 +7,10 @@ from typing import Any, Literal
 from hypothesis import strategies as st
 
 from .cases import (
+    CACHED_ELASTIC_DISPATCH,
     CASTS,
+    ELASTIC_COMBINE,
+    ELASTIC_DISPATCH,
     FORMS,
     LOW_LATENCY_COMBINE,
     LOW_LATENCY_DISPATCH,
@@ -22,11 +25,12 @@ BYTE_TYPES = ("float8_e4m3fn", "float8_e5m2", "uint8", "float4_e2m1fn_x2")
 SCALE_TYPES = ("float32", "int32", "bfloat16", "float8_e8m0fnu", "float64")
 MODEL_WIDTHS = (128, 1024, 2048, 2880, 7168, 8192, 16384)
 
-Mode = Literal["throughput", "low latency", "mixed"]
+Mode = Literal["throughput", "low latency", "elastic", "mixed"]
 
-_REPLAY = "replay"
+_REPLAY, _ELASTIC_REPLAY = "replay", "elastic replay"
 _THROUGHPUT = ("combine", "cached dispatch", "dispatch")
 _LOW_LATENCY = (LOW_LATENCY_COMBINE, LOW_LATENCY_DISPATCH)
+_ELASTIC = (ELASTIC_COMBINE, CACHED_ELASTIC_DISPATCH, _ELASTIC_REPLAY, ELASTIC_DISPATCH)
 _PADDED_ELEMENTS_FACTOR = 8  # A low-latency result is mostly padding, which costs little.
 
 
@@ -50,10 +54,14 @@ def cases(
     num_ranks = len(node_of_rank)
     history = _History(draw, num_ranks, max_tokens, max_elements)
     if mode == "mixed":
-        anything = (*_LOW_LATENCY, _REPLAY, *_THROUGHPUT, *_LOW_LATENCY, _REPLAY)
+        anything = (*_LOW_LATENCY, _REPLAY, *_THROUGHPUT, *_LOW_LATENCY, _REPLAY, *_ELASTIC)
         operations = draw(st.lists(st.sampled_from(anything), min_size=6, max_size=20))
     else:
-        kinds, most = (_THROUGHPUT, 4) if mode == "throughput" else (_LOW_LATENCY, 2)
+        kinds, most = {
+            "throughput": (_THROUGHPUT, 4),
+            "low latency": (_LOW_LATENCY, 2),
+            "elastic": (_ELASTIC, 2),
+        }[mode]
         operations = [kinds[-1], *draw(st.lists(st.sampled_from(kinds), max_size=most)), kinds[0]]
     for operation in operations:
         history.add(operation)
@@ -69,8 +77,12 @@ class _History:
         self.steps: list[Step] = []
 
     def add(self, operation: str) -> None:
-        if operation == _REPLAY:
-            self._replay()
+        if operation in (_REPLAY, _ELASTIC_REPLAY):
+            self._replay(LOW_LATENCY_DISPATCH if operation == _REPLAY else ELASTIC_DISPATCH)
+        elif operation == ELASTIC_DISPATCH:
+            self._elastic_dispatch()
+        elif operation in _ELASTIC:
+            self._with_elastic_handle(operation, self._handle_of(ELASTIC_DISPATCH))
         elif operation == LOW_LATENCY_DISPATCH:
             self._low_latency_dispatch()
         elif operation == LOW_LATENCY_COMBINE:
@@ -135,12 +147,46 @@ class _History:
         }
         self.steps.append(Step(LOW_LATENCY_COMBINE, dispatch.hidden, row_type, **fields))
 
-    def _replay(self) -> None:
+    def _elastic_dispatch(self, graph: int | None = None) -> None:
+        draw, num_ranks = self._draw, self._num_ranks
+        fields = draw(_manner(num_ranks)) | draw(_routing(num_ranks, self._max_tokens))
+        fields |= draw(_PAYLOADS) | draw(_ELASTIC_OPTIONS) | draw(_ELASTIC_STYLES)
+        tokens, syncs = fields["num_tokens"], graph is None and draw(st.booleans())
+        # Large limits take a call without a sync off the path for decoding.
+        spare = draw(st.sampled_from([0, 1, 30] if syncs else [0, 1, 30, 520]))
+        limits = [count + spare for count in (tokens if syncs else [max(tokens)] * num_ranks)]
+        if fields["experts_per_rank"] > 32:
+            fields["expert_alignment"] = min(fields["expert_alignment"], 3)
+        step = Step(ELASTIC_DISPATCH, 1, graph=graph, syncs=syncs, token_limits=limits, **fields)
+        self.steps.append(replace(step, hidden=draw(self._elastic_widths(step))))
+
+    def _with_elastic_handle(self, operation: str, source: int) -> None:
+        draw, dispatch = self._draw, self.steps[source]
+        fields = draw(_manner(self._num_ranks))
+        fields["hidden"] = draw(self._elastic_widths(dispatch))
+        if operation == ELASTIC_COMBINE:
+            fields |= draw(_sums(self._num_ranks, replace(dispatch, row_type="")))
+        else:
+            fields |= draw(_PAYLOADS) | draw(_ELASTIC_STYLES)
+        self.steps.append(Step(operation, source=source, graph=dispatch.graph, **fields))
+
+    def _elastic_widths(self, dispatch: Step) -> st.SearchStrategy[int]:
+        num_local, most = dispatch.experts_per_rank, self._max_elements
+        copies = min(dispatch.topk, num_local) if dispatch.expands else 1
+        rows = self._num_ranks * max(dispatch.token_limits) * copies
+        rows += dispatch.expands * dispatch.expert_alignment * num_local
+        filled = max(*dispatch.num_tokens, 1) * -(-copies // 4)
+        return _widths(min(most // filled, _PADDED_ELEMENTS_FACTOR * most // max(rows, 1)))
+
+    def _replay(self, operation: str) -> None:
         """A round trip in a new graph or an earlier one, whose shapes it then has."""
         index = len(self.steps)
-        graphs = [i for i, step in enumerate(self.steps) if step.graph == i]
+        graphs = [i for i, s in enumerate(self.steps) if (s.graph, s.operation) == (i, operation)]
         graph = self._draw(st.sampled_from([*graphs, *graphs, index]))
-        if graph == index:
+        if graph == index and operation == ELASTIC_DISPATCH:
+            self._elastic_dispatch(graph)
+            self._with_elastic_handle(ELASTIC_COMBINE, graph)
+        elif graph == index:
             self._low_latency_dispatch(graph)
             self._low_latency_combine(graph)
         else:
@@ -161,6 +207,18 @@ _LAYOUT_OPTIONS = st.fixed_dictionaries(
         "expert_alignment": st.sampled_from([1, 3, 128]),
         "spare_rows": st.none() | st.integers(0, 20),
     }
+)
+_ELASTIC_OPTIONS = st.fixed_dictionaries(
+    {
+        "expands": st.booleans(),
+        "expert_alignment": st.sampled_from([1, 3, 128]),
+        "has_statistics": st.booleans(),
+        "is_hybrid": st.sampled_from([True, True, False]),
+        "rounds_partial_sums": st.sampled_from([True, True, False]),
+    }
+)
+_ELASTIC_STYLES = st.fixed_dictionaries(
+    dict.fromkeys(("has_weights", "zeroes_gaps", "has_column_major_scales"), st.booleans())
 )
 _PAYLOADS = st.one_of(
     st.fixed_dictionaries({"row_type": st.sampled_from(SUMMED_TYPES + BYTE_TYPES[:1])}),

@@ -8,6 +8,8 @@ from torch import Tensor
 
 from .cases import Step
 
+EARLIER_STATISTICS = 7  # What `cumulative_local_expert_recv_stats` holds before a call.
+
 _SPECIAL_VALUES = (0.0, -0.0, np.inf, -np.inf, np.nan, 1e-40, -6e-8, 3e38, 65504.0)
 
 
@@ -20,6 +22,9 @@ class Inputs:
     topk_idx: Tensor | None = None
     kept: Tensor | None = None  # bool [T, R]: the layout's marks that the caller keeps.
     num_worst_tokens: int = 0
+
+    def tensors(self) -> list[Tensor]:
+        return [value for value in vars(self).values() if isinstance(value, Tensor)] + self.biases
 
 
 def expert_ids(
@@ -47,6 +52,15 @@ def any_bits(random: np.random.Generator, rows: int, columns: int, type_name: st
         bits = np.frombuffer(bytearray(random.bytes(result.nbytes)), dtype=np.uint8)
         result.view(torch.uint8).copy_(torch.from_numpy(bits).view(rows, -1))
     return result
+
+
+def rows_to_move(random: np.random.Generator, step: Step, num_tokens: int) -> Inputs:
+    inputs = Inputs(any_bits(random, num_tokens, step.hidden, step.row_type))
+    if step.form == "broadcast":
+        inputs.x.view(torch.uint8)[1:] = inputs.x.view(torch.uint8)[:1]
+    if step.scale_type is not None:
+        inputs.scales = any_bits(random, num_tokens, step.num_scales, step.scale_type)
+    return inputs
 
 
 def numbers(random: np.random.Generator, rows: int, columns: int, type_name: str) -> Tensor:

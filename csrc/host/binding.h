@@ -52,6 +52,14 @@ void bind_queue(py::class_<Endpoint>& endpoint) {
   endpoint.def("load", &Endpoint::load, WithoutGil())
       .def("never_unload", &Endpoint::never_unload)
       .def("reset", &Endpoint::reset, WithoutGil())
+      .def(
+          "launch_local",
+          [](Endpoint& self, const Kernel& kernel, SlotArgs& args, unsigned blocks,
+             unsigned shared_bytes, u64 stream) {
+            self.launch_local(kernel, {blocks, kSlotThreads, shared_bytes}, args, stream);
+          },
+          WithoutGil())
+      .def("join", &Endpoint::join, WithoutGil())
       .def("include_replays_on", &Endpoint::include_replays_on, WithoutGil())
       .def("await_answer", &Endpoint::await_answer, WithoutGil())
       .def("await_idle", &Endpoint::await_idle, WithoutGil())
@@ -153,5 +161,6 @@ auto bind_shape(py::module_& module, const char* name) {
 }
 
 void bind_fabric(py::module_& module);
+void bind_slots(py::module_& module);
 
 }  // namespace deep_ep_fast

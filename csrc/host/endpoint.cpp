@@ -21,6 +21,7 @@ IpcHandle Endpoint::allocate_region(u64 staging_bytes_per_peer) {
   driver().allocate(&address, sizeof(Region) + node_.num_ranks * staging_bytes_per_peer);
   regions_[node_.rank] = node_.region = reinterpret_cast<Region*>(address);
   node_.staging_bytes_per_peer = staging_bytes_per_peer;
+  group_ = {&node_.region->control.failure, nullptr, node_.rank, node_.num_ranks};
   driver().set_bytes(address, 0, sizeof(Region), stream_);
   upload(node_.region->mappings.regions[node_.rank], address);
   IpcHandle handle;
@@ -94,7 +95,7 @@ void Endpoint::launch(const Kernel& kernel, Grid grid, void* args, u64 work_stre
   order_.launch(kernel, grid, parameters, stream_, capture, Replays::kOrdered);
 }
 
-bool Endpoint::launch_exchange(const Kernel& kernel, Grid grid, ExchangeArgs args, u64 stream) {
+bool Endpoint::launch_exchange(const Kernel& kernel, Grid grid, ExchangeArgs& args, u64 stream) {
   check_not_released();
   const cu::ContextScope scope(context_);
   const auto on = reinterpret_cast<cu::Handle>(stream);

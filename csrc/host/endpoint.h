@@ -21,8 +21,9 @@ class Endpoint : public Queue<Report> {
   // Launches on our stream, after what `work_stream` holds so far.
   void launch(const Kernel& kernel, Grid grid, void* args, u64 work_stream);
 
-  // These launch on `stream` itself. The first tells whether the kernel was only captured.
-  bool launch_exchange(const Kernel& kernel, Grid grid, ExchangeArgs args, u64 stream);
+  // These launch on `stream` itself. The first tells whether the kernel was only captured. Its
+  // `args` may be the start of a SlotExchangeArgs.
+  bool launch_exchange(const Kernel& kernel, Grid grid, ExchangeArgs& args, u64 stream);
   void launch_mask(const Kernel& kernel, MaskArgs args, u64 stream);  // Sets `generation`.
 
   // Nothing if there is no memory. An inbox stays until `release`, unless it is dropped at once.

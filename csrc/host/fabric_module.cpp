@@ -35,6 +35,7 @@ void bind_structs(py::module_& module) {
   bind_struct<Atlas>(module, "Atlas")
       .ARRAY(Atlas, pe)
       .ARRAY(Atlas, node)
+      .ARRAY(Atlas, local)
       .ARRAY(Atlas, mate)
       .ARRAY(Atlas, remote)
       .ARRAY(Atlas, gateway)
@@ -123,6 +124,7 @@ void bind_fabric(py::module_& module) {
   module.attr("GREETING_HEAD_BYTES") = kGreetingHeadBytes;
   module.attr("REASON_BYTES") = kReasonBytes;
   module.attr("MANIFEST_BYTES") = kManifestBytes;
+  module.attr("REQUEST_BYTES") = kRequestBytes;
   module.attr("MAX_EXPERTS") = kMaxExperts;
   module.attr("MAX_CHUNK_TOKENS") = kMaxChunkTokens;
   module.attr("MAX_CHUNK_SLOTS") = kMaxChunkSlots;

@@ -39,6 +39,9 @@ void bind_kernel_arguments(py::module_& module, py::class_<Endpoint>& endpoint) 
       .ARRAY(MoveArgs, rows)
       .ARRAY(MoveArgs, field_bytes)
       .ARRAY(MoveArgs, biases)
+      .FIELD(MoveArgs, orders)
+      .FIELD(MoveArgs, is_by_slot)
+      .FIELD(MoveArgs, order_width)
       .READ_ONLY(MoveArgs, in_arena)
       .FIELD(MoveArgs, num_tokens)
       .FIELD(MoveArgs, num_rows)
@@ -61,7 +64,11 @@ void bind_kernel_arguments(py::module_& module, py::class_<Endpoint>& endpoint) 
       .FIELD(PlanArgs, topk)
       .FIELD(PlanArgs, index_bytes)
       .FIELD(PlanArgs, num_experts)
-      .FIELD(PlanArgs, fixed_rows);
+      .FIELD(PlanArgs, fixed_rows)
+      .FIELD(PlanArgs, refuses_repeats)
+      .FIELD(PlanArgs, max_tokens)
+      .FIELD(PlanArgs, most_tokens)
+      .FIELD(PlanArgs, earlier_stamp);
   bind_args<LayoutArgs>(module, "LayoutArgs", endpoint)
       .FIELD(LayoutArgs, topk_idx)
       .FIELD(LayoutArgs, tokens_per_rank)
@@ -122,6 +129,18 @@ void bind_exchange(py::module_& module) {
             args.shape = self.shape;
             return self.endpoint.launch_exchange(self.kernel, self.grid, args, stream);
           },
+          WithoutGil())
+      .def(
+          "launch_slots",
+          [](const Exchange& self, const SlotArgs& slots, u64 tag, u64 stream) {
+            SlotExchangeArgs args{};
+            args.call = self.call, args.call.tag = tag, args.shape = self.shape, args.slots = slots;
+            args.x = slots.given[kRows], args.topk_idx = slots.given[kIds];
+            args.counts = slots.summary.counts;
+            args.num_tokens = slots.num_tokens, args.index_bytes = slots.index_bytes;
+            args.sends = args.receives = true;
+            self.endpoint.launch_exchange(self.kernel, self.grid, args, stream);
+          },
           WithoutGil());
 }
 
@@ -147,7 +166,8 @@ void bind_reports(py::module_& module) {
       .value("NONE", kNoObjection)
       .value("REFUSED", kRefused)
       .value("BAD_EXPERT_ID", kBadExpertId)
-      .value("BAD_PLAN", kBadPlan);
+      .value("BAD_PLAN", kBadPlan)
+      .value("MASKS_RANKS", kMasksRanks);
   py::enum_<FailureKind>(module, "FailureKind")
       .value("TIMED_OUT", kTimedOut)
       .value("INTERRUPTED", kInterrupted)
@@ -262,5 +282,6 @@ PYBIND11_MODULE(_native, module) {
   bind_kernel_arguments(module, endpoint);
   bind_endpoint(endpoint);
   bind_exchange(module);
+  bind_slots(module);
   bind_fabric(module);
 }

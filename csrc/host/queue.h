@@ -9,6 +9,7 @@
 #include <thread>
 #include <vector>
 
+#include "../slots.h"
 #include "order.h"
 
 namespace deep_ep_fast {
@@ -64,6 +65,21 @@ class Queue {
 
   // For modules that another library has been told of.
   void never_unload() { modules_.clear(); }
+
+  // For a kernel that takes a Group. It touches nothing shared, so it keeps to no order but that of
+  // `stream`.
+  void launch_local(const Kernel& kernel, Grid grid, SlotArgs& args, u64 stream) {
+    check_not_released();
+    const cu::ContextScope scope(context_);
+    void* parameters[] = {&group_, &args};
+    launch_now(kernel, grid, parameters, reinterpret_cast<cu::Handle>(stream));
+  }
+
+  // Makes `stream` wait for what our own holds.
+  void join(u64 stream) {
+    const cu::ContextScope scope(context_);
+    order_.follow(reinterpret_cast<cu::Handle>(stream), stream_);
+  }
 
   // Makes `await_idle` cover the low-latency replays that `stream` holds.
   void include_replays_on(u64 stream) {
@@ -176,6 +192,7 @@ class Queue {
   Report* report_ = nullptr;
   Report* report_on_device_ = nullptr;
   KernelOrder order_;
+  Group group_{};
   u32 generation_ = 0;
   bool is_released_ = false;
 

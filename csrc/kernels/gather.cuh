@@ -1,5 +1,5 @@
 // Combine's data movement. A warp reads part of a token's row from each of its ranks, in their
-// arenas or in our rings, and sums them in rank order.
+// arenas or in our rings, and sums them in rank order or in that of their slots.
 #pragma once
 
 #include "move.cuh"
@@ -33,19 +33,18 @@ struct Gather {
 
       if (const u32 bytes = args.field_bytes[kWeights]; bytes != 0 && queue.part == 0) {
         const SumTarget target{args.tokens[kWeights] + u64{queue.token} * bytes, {}};
-        sum_plain<Float32, u32>(was_sent ? link.address(args, kWeights, position) : 0, target,
-                                bytes);
+        const u64 weights = was_sent ? link.address(args, kWeights, position) : 0;
+        sum_plain<Float32, u32>(in_turn(weights, queue.turn), target, bytes);
       }
 
       const u32 begin = queue.part * args.part_bytes;
       const u32 bytes = min(args.part_bytes, row_bytes - begin);
-      const auto part_of = [&](u64 tensor) -> u64 {
-        return tensor != 0 ? tensor + u64{queue.token} * row_bytes + begin : 0;
-      };
-      const SumTarget target{part_of(args.tokens[kRows]),
-                             {part_of(args.biases[0]), part_of(args.biases[1])}};
+      const SumTarget whole{args.tokens[kRows], {args.biases[0], args.biases[1]}};
+      const u64 offset = u64{queue.token} * row_bytes + begin;
       const u64 source = was_sent ? link.address(args, kRows, position) + begin : 0;
-      sum_rows<Element>(buffer, source, is_staged ? Reuse::kLikely : Reuse::kNever, target, bytes);
+      const bool reads_ring = from_lane(is_staged, queue.turn & 31);
+      sum_rows<Element>(buffer, in_turn(source, queue.turn),
+                        reads_ring ? Reuse::kLikely : Reuse::kNever, whole + offset, bytes);
 
       // No fence: the rows' bytes have arrived here, so no later write can change what was read.
       __syncwarp();

@@ -88,6 +88,7 @@ class TokenQueue {
   static constexpr u32 kNotSent = 0xffffffffu;
   u32 token, part;
   u32 index;  // Of this token among those that the lane's peer gets, or kNotSent.
+  i32 turn;   // The rank whose row is the lane's term of the token's sum, or -1.
 
   __device__ TokenQueue(const Node& node, const MoveArgs& args, const Link& link, u32 num_parts)
       : node_(node), args_(args), link_(link), num_parts_(num_parts) {
@@ -101,6 +102,7 @@ class TokenQueue {
     if (token >= args_.num_tokens) return false;
     // The peer's own count bounds the index, so no handle can lead outside its tensors.
     index = next_index_ < link_.num_rows ? next_index_ : kNotSent;
+    turn = next_turn_;
     look_ahead();
     return true;
   }
@@ -111,6 +113,7 @@ class TokenQueue {
   const Link& link_;
   const u32 num_parts_;
   u32 drawn_ = 0, next_ticket_, next_index_;
+  i32 next_turn_;
 
   __device__ void draw() {
     if (lane_id() == 0) drawn_ = draw_ticket(&node_.region->control.token_ticket);
@@ -122,6 +125,10 @@ class TokenQueue {
     next_index_ = kNotSent;
     if (next_token < args_.num_tokens && is_peer_lane(node_)) {
       next_index_ = __ldg(at<u32>(args_.send_index) + next_token * node_.num_ranks + lane_id());
+    }
+    next_turn_ = args_.is_by_slot ? -1 : lane_id();
+    if (args_.is_by_slot && next_token < args_.num_tokens && lane_id() < args_.order_width) {
+      next_turn_ = __ldg(at<i32>(args_.orders) + next_token * args_.order_width + lane_id());
     }
     draw();
   }

@@ -14,7 +14,8 @@ __device__ inline Header move_header(const Node& node, const MoveArgs& args, u64
   const RowRange range(node, args, is_peer_lane(node) ? lane_id() : 0);
   Header header{};
   header.stamp = stamp;
-  header.objection = any_lane(!range.fits(args)) ? kBadPlan : kNoObjection;
+  const bool is_bad = !range.fits(args) || (args.is_by_slot && stamp == 0);
+  header.objection = any_lane(is_bad) ? kBadPlan : kNoObjection;
   header.ring_slots = args.ring_slots;
   header.first_row = range.first;
   header.num_rows = range.count;

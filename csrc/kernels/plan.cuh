@@ -4,37 +4,11 @@
 #pragma once
 
 #include "handshake.cuh"
+#include "objections.cuh"
 
 namespace deep_ep_fast {
 
 constexpr int kPlanWarps = kCountingThreads / 32;
-constexpr u32 kNoBadSlot = 0xffffffffu;
-
-// The lowest position in topk_idx that this thread finds out of range.
-template <class Index>
-__device__ inline u32 find_bad_slot(const PlanArgs& args) {
-  const u32 num_slots = args.num_tokens * args.topk;
-  u32 lowest = kNoBadSlot;
-#pragma unroll 16
-  for (u32 slot = threadIdx.x; slot < num_slots; slot += kCountingThreads) {
-    const Index expert = __ldg(at<Index>(args.topk_idx) + slot);
-    if (expert < -1 || expert >= args.num_experts) lowest = min(lowest, slot);
-  }
-  return lowest;
-}
-
-__device__ inline Header plan_header(const PlanArgs& args, u32 bad_slot) {
-  Header header{};
-  header.fixed_rows = args.fixed_rows;
-  if (bad_slot != kNoBadSlot) {
-    header.objection = kBadExpertId;
-    header.details[0] = bad_slot / args.topk;
-    header.details[1] = bad_slot % args.topk;
-    header.details[2] =
-        args.index_bytes == 8 ? at<i64>(args.topk_idx)[bad_slot] : at<i32>(args.topk_idx)[bad_slot];
-  }
-  return header;
-}
 
 // Walks this warp's tokens. `count` starts and ends as lane p's running count for rank p, and
 // `visit(position, index)` gets each entry of send_index.
@@ -77,6 +51,10 @@ __device__ inline Verdict sum_counts(const Handshake& handshake, const PlanArgs&
     overflows = room > 0 && arriving > room;
     node.report->arriving_rows[lane_id()] = arriving;
   }
+  if (args.most_tokens != 0) {
+    const i32 theirs = is_peer_lane(node) ? handshake.header_of(lane_id()).num_rows : 0;
+    *at<i32>(args.most_tokens) = __reduce_max_sync(kAllLanes, theirs);
+  }
   const int experts_per_rank = args.num_experts / node.num_ranks;
   for (int expert = lane_id(); args.call.syncs && expert < experts_per_rank; expert += 32) {
     i64 slots = 0;
@@ -95,7 +73,7 @@ __device__ inline void plan(const Node& node, const PlanArgs& args) {
   __shared__ Verdict verdict;
   const Handshake handshake(node, args.call);
   const int warp = warp_id(), lane = lane_id();
-  if (threadIdx.x == 0) bad_slot = kNoBadSlot;
+  if (threadIdx.x == 0) bad_slot = kNoSlot;
   const bool is_live = !__syncthreads_or(has_failed(node));
 
   const int experts_per_rank = args.num_experts / node.num_ranks;
@@ -104,10 +82,7 @@ __device__ inline void plan(const Node& node, const PlanArgs& args) {
     const int position = node.rank * experts_per_rank + expert % experts_per_rank;
     owner.expert_counts[handshake.parity()][position] = at<i32>(args.slots_per_expert)[expert];
   }
-  if (args.topk_idx != 0) {
-    const u32 found = args.index_bytes == 8 ? find_bad_slot<i64>(args) : find_bad_slot<i32>(args);
-    if (found != kNoBadSlot) atomicMin(&bad_slot, found);
-  }
+  if (const u32 found = find_bad_slot(args); found != kNoSlot) atomicMin(&bad_slot, found);
   warp_counts[warp][lane] = walk_tokens(node, args, 0, [](int, i32) {});
   __syncthreads();
 
@@ -124,8 +99,9 @@ __device__ inline void plan(const Node& node, const PlanArgs& args) {
   if (warp == 0) {
     Verdict outcome = Verdict::kFailed;
     if (is_live) {
-      handshake.publish(plan_header(args, bad_slot));
-      outcome = handshake.await_headers(0);
+      const Header header = plan_header(args, bad_slot);
+      handshake.publish(header);
+      outcome = handshake.await_headers(header.stamp);
     }
     if (outcome == Verdict::kAgreed) outcome = sum_counts(handshake, args);
     handshake.conclude(outcome, outcome == Verdict::kRejected);

@@ -21,6 +21,23 @@ __device__ inline T from_lane(T value, int lane) {
   return __shfl_sync(kAllLanes, value, lane);
 }
 
+// Of this lane's value and all below.
+__device__ inline u32 running_sum(u32 value) {
+  for (int distance = 1; distance < 32; distance *= 2) {
+    const u32 lower = __shfl_up_sync(kAllLanes, value, distance);
+    if (lane_id() >= distance) value += lower;
+  }
+  return value;
+}
+
+// The set bits below `position`, in words that lie `stride` apart.
+__device__ inline u32 bits_before(const u32* words, u32 stride, u32 position) {
+  u32 count = 0;
+#pragma unroll 1
+  for (; position >= 32; position -= 32, words += stride) count += __popc(*words);
+  return position == 0 ? count : count + __popc(*words << (32 - position));
+}
+
 template <class T>
 __device__ inline T* at(u64 address) {
   return reinterpret_cast<T*>(address);

@@ -33,6 +33,11 @@ struct Float16 {
 struct SumTarget {
   u64 result;
   u64 biases[2];  // 0 for none.
+
+  __device__ SumTarget operator+(u64 bytes) const {
+    return {result + bytes,
+            {biases[0] != 0 ? biases[0] + bytes : 0, biases[1] != 0 ? biases[1] + bytes : 0}};
+  }
 };
 
 // One lane's running sum of a Unit: 16 bytes, or a single element.
@@ -110,6 +115,31 @@ __device__ inline void sum_plain(u64 source, const SumTarget& target, u32 bytes)
   }
 }
 
+// For more rows than a warp has lanes. `term(i)` gives row i, and 0 for none or past `count`.
+template <class Element, class Unit, class Term>
+__device__ inline void sum_units(int count, Term term, const SumTarget& target, u32 bytes) {
+#pragma unroll 1
+  for (u32 base = 0; base < bytes; base += 32 * sizeof(Unit)) {
+    const u32 wanted = base + lane_id() * sizeof(Unit);
+    const u32 offset = min(wanted, bytes - u32{sizeof(Unit)});
+    Accumulator<Element, Unit> sum(target, offset);
+    for (int first = 0; first < count; first += 32) {
+      const u64 row = term(first + lane_id());
+      for (u32 left = ballot(row != 0); left != 0; left &= left - 1) {
+        sum.add(__ldcg(at<Unit>(from_lane(row, lowest_lane(left)) + offset)));
+      }
+    }
+    if (wanted < bytes) sum.store(target, offset);
+  }
+}
+
+// The rows and the target must be aligned if `bytes` is.
+template <class Element, class Term>
+__device__ inline void sum_many(int count, Term term, const SumTarget& target, u32 bytes) {
+  if (bytes % 16 == 0) return sum_units<Element, uint4>(count, term, target, bytes);
+  sum_units<Element, typename Element::Bits>(count, term, target, bytes);
+}
+
 // Sums `count` pieces that lie `stride` apart in shared memory. A count known when compiling lets
 // all loads be issued before the first add.
 template <class Element, int kCount = 1>
@@ -129,6 +159,18 @@ __device__ inline void sum_pieces(const char* pieces, u32 stride, int count, u32
     }
     sum.store(target, done + offset);
   }
+}
+
+// By a whole grid. All ones is a NaN in every element type.
+__device__ inline void poison_sums(u64 address, u64 bytes) {
+  fill<unsigned short>(address, bytes, 0xffff, blockIdx.x * blockDim.x + threadIdx.x,
+                       gridDim.x * blockDim.x);
+}
+
+// Lane i takes over the row of the lane that it names, or none for a negative one.
+__device__ inline u64 in_turn(u64 row, i32 lane) {
+  const u64 theirs = from_lane(row, lane & 31);
+  return lane < 0 ? 0 : theirs;
 }
 
 // On return the sources have been read.

@@ -123,9 +123,11 @@ class TensorChecks:
         within_limit("top-k", ids.shape[1], MAX_TOPK)
         return dense(ids)
 
-    def weights(self, topk_weights: object, num_rows: int, topk: int | str) -> Tensor:
-        weights = self._tensor("topk_weights", topk_weights, (num_rows, topk), WEIGHT_TYPES)
-        within_limit("top-k", weights.shape[1], MAX_TOPK)
+    def weights(self, topk_weights: object, num_rows: int, topk: int | str | None) -> Tensor:
+        """Without `topk`, one for each row."""
+        shape = (num_rows,) if topk is None else (num_rows, topk)
+        weights = self._tensor("topk_weights", topk_weights, shape, WEIGHT_TYPES)
+        within_limit("top-k", weights.shape[1:].numel(), MAX_TOPK)
         return dense(weights, torch.float32)
 
     def marks(self, is_token_in_rank: object, num_tokens: int, num_ranks: int) -> Tensor:

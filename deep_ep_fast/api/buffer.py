@@ -1,32 +1,24 @@
 """DeepEP's `Buffer`, and its throughput mode. docs/api.md and docs/semantics.md are its manual."""
 
 import logging
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import replace
 from typing import Any, ClassVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from deep_ep_reference import ArgumentError, CapacityError, EPError, Payload, Routing
+from deep_ep_reference import ArgumentError, CapacityError, Payload, Routing
 
-from .. import settings
-from ..policy import Policy
-from ..runtime import mpi, registry
 from . import arguments
 from .arguments import whole_number, within_limit
 from .config import Config
 from .events import EventHandle, EventOverlap
 from .handle import Handle
 from .low_latency import LowLatencyMode
+from .member import Options, PreviousEvent, Rows, rows_of
 from .operation import Operation, Overlap
-from .stats import Stats, stats_of
 
 logger = logging.getLogger("deep_ep_fast")
-
-Rows = Tensor | tuple[Tensor, Tensor]
-PreviousEvent = EventOverlap | EventHandle | None
 
 _SCRATCH_BYTES = 1 << 20
 
@@ -60,32 +52,18 @@ class Buffer(LowLatencyMode):
         on_timeout: str | None = None,
         node_id: int | str | None = None,
     ) -> None:
-        policy, refusal = Policy(), None
-        try:
-            policy = Policy(timeout=settings.timeout(timeout))
-            action = settings.on_timeout(on_timeout, bool(enable_shrink))
-            policy = Policy(settings.backend(backend), policy.timeout, action)
+        def read_sizes() -> int:
             self.num_nvl_bytes = whole_number("num_nvl_bytes", num_nvl_bytes, None)
             self.num_rdma_bytes = whole_number("num_rdma_bytes", num_rdma_bytes, None)
-            ranks_per_node = settings.ranks_per_node()
-            settings.check_variables()
-        except EPError as error:
-            refusal, ranks_per_node = error, None  # The peers are told when the ranks meet.
+            return self.num_rdma_bytes if low_latency_mode else 0
 
         self.group = comm if group is None else group
-        self._group = _process_group(group, comm, policy.timeout)
-        self.rank, self.group_size = self._group.rank(), self._group.size()
-        within_limit("the number of ranks", self.group_size, arguments.MAX_RANKS)
         self.low_latency_mode, self.explicitly_destroy = low_latency_mode, explicitly_destroy
         self.enable_shrink = enable_shrink
-        if node_id is None and ranks_per_node is not None:
-            node_id = self.rank // ranks_per_node
-
-        reserve = self.num_rdma_bytes if low_latency_mode and refusal is None else 0
-        self._joined = registry.join(self._group, policy, node_id, refusal, reserve)
-        self._follow(policy)
+        options = Options(backend, timeout, on_timeout, node_id, bool(enable_shrink))
+        self._join(group, options, read_sizes, comm)
         self._scratch: dict[bool, Tensor] = {}
-        if (allow_mnnvl or use_fabric) and len(self._joined.topology.nodes) > 1 and self.rank == 0:
+        if (allow_mnnvl or use_fabric) and len(self._session.topology.nodes) > 1 and self.rank == 0:
             logger.warning(
                 "allow_mnnvl and use_fabric have no effect: nodes always use the network path."
             )
@@ -157,7 +135,7 @@ class Buffer(LowLatencyMode):
         self._backend = operation.ran_on
         counts = [count + -count % alignment for count in counts]
         ids, weights = received.topk_idx, received.topk_weights
-        return _rows_of(received), ids, weights, counts, Handle(plan), operation.event
+        return rows_of(received), ids, weights, counts, Handle(plan), operation.event
 
     def _cached_dispatch(
         self, x: Rows, handle: Handle, has_slots: bool, config: Config | None, overlap: Overlap
@@ -173,7 +151,7 @@ class Buffer(LowLatencyMode):
             self._declare(operation, payload, config)
             received = operation.scatter(operation.adopt(plan, payload.rows.device), payload)
         self._backend = operation.ran_on
-        return _rows_of(received), None, None, None, None, operation.event
+        return rows_of(received), None, None, None, None, operation.event
 
     def combine(
         self,
@@ -207,56 +185,6 @@ class Buffer(LowLatencyMode):
 
     internode_dispatch = dispatch
     internode_combine = combine
-
-    # ---- Health, memory and lifetime
-
-    @property
-    def backend(self) -> str:
-        """`fast`, `reference` or `check`: what ran the last call, or would run the first."""
-        return self._backend
-
-    @property
-    def timeout(self) -> float:
-        return self._policy.timeout
-
-    @property
-    def on_timeout(self) -> str:
-        return self._policy.on_timeout
-
-    def stats(self) -> Stats:
-        """This rank's totals in the group so far. It waits for no call, so any thread may ask."""
-        return stats_of(self._session)
-
-    def check(self) -> None:
-        """Wait for pending work, and raise any error from it."""
-        self._session.check(self.timeout)
-
-    def recover(self, backend: str | None = None) -> None:
-        """Called by all ranks: make a failed buffer usable again, on `backend` if one is given."""
-        policy = self._policy
-        if backend is not None:
-            policy = replace(policy, backend=settings.backend(backend))
-        self._session.recover(self._group, policy)
-        self._follow(policy)
-
-    def memory(self) -> AbstractContextManager[None]:
-        """Inside, this thread's new tensors lie where peers can read them, sparing combine a copy.
-
-        That holds as far as the arena has room, and not during a graph capture.
-        """
-        fast = self._session.fast_for(self._policy)
-        if fast is None or torch.cuda.is_current_stream_capturing():
-            return nullcontext()
-        return fast.memory()
-
-    def destroy(self) -> None:
-        """Never waits, and may be called twice. The group's last buffer releases the resources."""
-        joined, self._joined = self._joined, None
-        if joined is not None:
-            joined.leave()
-
-    def get_comm_stream(self) -> torch.cuda.Stream | torch.cpu.Stream:
-        return self._session.stream() if torch.cuda.is_available() else torch.cpu.Stream()
 
     def get_local_buffer_tensor(
         self,
@@ -308,13 +236,6 @@ class Buffer(LowLatencyMode):
 
     # ---- Internals
 
-    def _follow(self, policy: Policy) -> None:
-        self._policy, self._takes_shortcuts = policy, policy.is_unsupervised
-        self._backend = self._session.backend_for(policy).name
-
-    def _operation(self, name: str | None, syncs: bool = False) -> Operation:
-        return Operation(self._session, name, self._policy, syncs)
-
     def _declare(
         self, operation: Operation, payload: Payload, config: object, num_experts: int = 0
     ) -> None:
@@ -327,23 +248,8 @@ class Buffer(LowLatencyMode):
         operation.declare(payload, num_experts, num_sms, staged_rows)
 
 
-def _process_group(group: object, comm: Any, timeout: float) -> dist.ProcessGroup:
-    if group is None and comm is not None:
-        return mpi.group_for(comm, timeout)
-    if not isinstance(group, dist.ProcessGroup):
-        raise ArgumentError(
-            f"group must be a process group that this rank belongs to, such as "
-            f"torch.distributed.group.WORLD, not {group!r}. With mpi4py, pass None and `comm`."
-        )
-    return group
-
-
 def _is_positive(value: object) -> bool:
     try:
         return whole_number("", value, None) > 0
     except ArgumentError:
         return False
-
-
-def _rows_of(payload: Payload) -> Rows:
-    return payload.rows if payload.scales is None else (payload.rows, payload.scales)

@@ -8,13 +8,11 @@ from deep_ep_reference import (
     LOW_LATENCY_COMBINE,
     LOW_LATENCY_DISPATCH,
     ArgumentError,
-    EPError,
     Receive,
     Tallies,
 )
 
 from ..cuda.inbox import size_hint
-from ..policy import Policy
 from ..runtime.session import Session
 from . import arguments
 from . import low_latency_checks as checks
@@ -23,20 +21,14 @@ from .arguments import dense, tensor_on, whole_number
 from .events import EventOverlap
 from .handle import LowLatencyHandle
 from .low_latency_operation import Hook, LowLatencyOperation
+from .member import Member
 from .streams import is_capturing
 
 _USUAL_TOPK = 8
 
 
-class LowLatencyMode:
+class LowLatencyMode(Member):
     """Calls that never wait on the host, and so can be captured in CUDA graphs."""
-
-    rank: int
-    group_size: int
-    _joined: Session | None
-    _policy: Policy
-    _takes_shortcuts: bool
-    _backend: str
 
     def low_latency_dispatch(
         self,
@@ -247,12 +239,6 @@ class LowLatencyMode:
             if status is not mask_status:
                 mask_status.copy_(status)
             session.monitor.log_masked_ranks()
-
-    @property
-    def _session(self) -> Session:
-        if self._joined is None:
-            raise EPError("this buffer was destroyed. Build a new one.")
-        return self._joined
 
     def _session_for_masks(self) -> Session:
         if is_capturing():

@@ -8,10 +8,12 @@ import torch
 from torch import Tensor
 
 from deep_ep_reference import (
+    CACHED_ELASTIC_DISPATCH,
     ArgumentError,
     BackendUnavailable,
     Call,
     CapacityError,
+    Delivery,
     Dispatched,
     EPError,
     Layout,
@@ -19,7 +21,11 @@ from deep_ep_reference import (
     PeerTimeout,
     Plan,
     Routing,
+    RowStyle,
     Signature,
+    SlotForm,
+    SlotPlan,
+    Sums,
     verdict,
 )
 
@@ -36,12 +42,14 @@ from .streams import StreamOrder, cuda_event_of, is_capturing
 logger = logging.getLogger("deep_ep_fast")
 
 _AnyOperation = TypeVar("_AnyOperation", bound="Operation")
+_AnyPlan = TypeVar("_AnyPlan", Plan, SlotPlan)
 
 
 class Overlap(NamedTuple):
     previous_event: object
     async_finish: bool
     allocate_on_comm_stream: bool
+    before_results: object = None  # Another event to wait for.
 
 
 class Operation:
@@ -51,7 +59,7 @@ class Operation:
     """
 
     _streams: StreamOrder | None = None
-    _leaves_wait = _in_step = False
+    _leaves_wait = _in_step = _takes_turn = False
     _inputs: Sequence[Tensor] = ()
     _results: tuple[Tensor | None, ...] = ()
     _number = 0  # In the journal, which leaves out local operations and captures.
@@ -89,6 +97,8 @@ class Operation:
                 if self._streams is not None or self._leaves_wait:
                     self._finish(has_failed=error is not None)
             if error is None:
+                if self._takes_turn:
+                    session.hooks.append(None)
                 state = State.LAUNCHED if self.backend is session.fast else State.FINISHED
         except BaseException as later:
             error = later
@@ -109,7 +119,9 @@ class Operation:
 
     def start(self, device: torch.device | None, overlap: Overlap) -> TensorChecks:
         """Choose the backend, and order the streams before the checks copy anything."""
-        previous_event = cuda_event_of(overlap.previous_event)
+        previous_event, before_results = map(
+            cuda_event_of, (overlap.previous_event, overlap.before_results)
+        )
         checks = TensorChecks(device)
         self._inputs = checks.seen
         self._leaves_wait = bool(overlap.async_finish)
@@ -121,6 +133,8 @@ class Operation:
             uses_reference = self.backend is not self._session.fast
             on_comm = uses_reference or self._leaves_wait or bool(overlap.allocate_on_comm_stream)
             self._streams = StreamOrder(self._session.stream(device), previous_event, on_comm)
+            if before_results is not None:
+                torch.cuda.current_stream(device).wait_event(before_results)
         return checks
 
     def layout(self, topk_idx: Tensor, num_experts: int) -> Layout:
@@ -130,32 +144,33 @@ class Operation:
 
     def declare(self, payload: Payload, num_experts: int, num_sms: int, staged_rows: int) -> None:
         """Say what this call moves, which all ranks must agree on."""
-        rows, scales, ids, weights = payload
-        slots = weights if ids is None else ids
-        signature = Signature(
-            self._call.signature.operation,
-            self.label,
-            rows.shape[1],
-            rows.dtype,
-            0 if scales is None else scales.shape[1:].numel(),
-            None if scales is None else scales.dtype,
-            0 if slots is None else slots.shape[1],
-            None if ids is None else ids.dtype,
-            None if weights is None else weights.dtype,
-            num_experts,
-        )
-        self._call = Call(signature, self._call.timeout, self._call.syncs, num_sms, staged_rows)
-        self._record(signature, rows.shape[0])
-        if self.backend is not self._channel:
-            self._change_channel(self._call)
+        signature, (_, timeout, syncs, *_) = self._signature(payload, num_experts), self._call
+        self._settle(Call(signature, timeout, syncs, num_sms, staged_rows), payload)
 
-    def adopt(self, plan: Plan, device: torch.device) -> Plan:
+    def declare_slots(
+        self, payload: Payload, form: SlotForm, num_sms: int, may_use_all: bool, sums: Sums | None
+    ) -> None:
+        """As that, for an `ElasticBuffer`."""
+        signature, (_, timeout, syncs, *_) = self._signature(payload, form.num_experts), self._call
+        signature = signature._replace(
+            operation=signature.operation if sums is None else sums.value,
+            topk=form.topk,
+            max_tokens=form.max_tokens if form.is_fixed else 0,
+        )
+        # On every backend, since on the fast path it may take a slot of the inbox.
+        self._takes_turn = form.is_fixed and signature.operation != CACHED_ELASTIC_DISPATCH
+        if self._takes_turn:
+            self._session.hooks.check_room()
+        self._settle(Call(signature, timeout, syncs, num_sms, may_use_all_sms=may_use_all), payload)
+
+    def adopt(self, plan: _AnyPlan, device: torch.device) -> _AnyPlan:
         """A handle's plan, where this call can use it."""
         if self._streams is not None:
             # It may have been made on any stream.
             for tensor in plan.tensors:
                 if tensor.is_cuda:
                     tensor.record_stream(self._session.stream(device))
+                    tensor.record_stream(torch.cuda.current_stream(device))
         return plan.to(device)
 
     def dispatch(self, routing: Routing, payload: Payload) -> Dispatched:
@@ -175,6 +190,53 @@ class Operation:
         combined = self.backend.gather(self._call, plan, payload, biases)
         self._results += combined
         return combined
+
+    def dispatch_slots(
+        self, form: SlotForm, payload: Payload, style: RowStyle, tally: Tensor | None
+    ) -> Delivery:
+        self._in_step = True
+        delivery = self.backend.dispatch_slots(self._call, form, payload, style, tally)
+        self._results += (*delivery.routes.tensors, *delivery.received, *delivery.summary, tally)
+        return delivery
+
+    def scatter_slots(self, routes: SlotPlan, payload: Payload, style: RowStyle) -> Payload:
+        self._in_step = True
+        received = self.backend.scatter_slots(self._call, routes, payload, style)
+        self._results += received
+        return received
+
+    def gather_slots(self, routes: SlotPlan, payload: Payload, biases: Sequence[Tensor]) -> Payload:
+        self._in_step = True
+        combined = self.backend.gather_slots(self._call, routes, payload, biases)
+        self._results += combined
+        return combined
+
+    def barrier(self) -> None:
+        signature = self._call.signature._replace(backend=self.label)
+        self._in_step = True
+        self.backend.announce(self._call._replace(signature=signature), None)
+
+    def _signature(self, payload: Payload, num_experts: int) -> Signature:
+        rows, scales, ids, weights = payload
+        slots = weights if ids is None else ids
+        return Signature(
+            self._call.signature.operation,
+            self.label,
+            rows.shape[1],
+            rows.dtype,
+            0 if scales is None else scales.shape[1:].numel(),
+            None if scales is None else scales.dtype,
+            0 if slots is None else slots.shape[-1],
+            None if ids is None else ids.dtype,
+            None if weights is None else weights.dtype,
+            num_experts,
+        )
+
+    def _settle(self, call: Call, payload: Payload) -> None:
+        self._call = call
+        self._record(call.signature, payload.rows.shape[0])
+        if self.backend is not self._channel:
+            self._change_channel(call)
 
     def _record(self, signature: Signature, num_tokens: int) -> None:
         session = self._session
@@ -218,7 +280,7 @@ class Operation:
             )
         raise ArgumentError(
             "a dispatch that sizes its result waits on the host, so it cannot be captured in a "
-            "CUDA graph. Pass num_worst_tokens."
+            "CUDA graph. Pass num_worst_tokens, or to an ElasticBuffer do_cpu_sync=False."
         )
 
     def _tell_peers(self, name: str, error: BaseException) -> None:
@@ -247,8 +309,6 @@ class Operation:
         leaves_wait = self._leaves_wait and not has_failed
         if self._streams is None:
             self.event.event = EventHandle() if leaves_wait else None
-        elif has_failed and not self._results and is_capturing():
-            self._streams.cancel()
         else:
             self.event.event = self._streams.finish(self._inputs, self._results, leaves_wait)
 

@@ -26,7 +26,7 @@ def cuda_event_of(previous_event: object) -> torch.cuda.Event | None:
 
 
 class StreamOrder:
-    """Kernels always run on `comm`, each behind the stream that is current when it is launched.
+    """Throughput kernels run on `comm`, each behind the stream that is current at its launch.
 
     A plain synchronous call leaves the caller's stream current, so its tensors are the caller's.
     Any other call makes `comm` current. If it allocated on the caller's stream, it could be handed
@@ -44,11 +44,6 @@ class StreamOrder:
             self._scope = torch.cuda.stream(comm)
             self._scope.__enter__()
 
-    def cancel(self) -> None:
-        """Instead of `finish`, if nothing was launched: a capture cannot wait for an outsider."""
-        if self._scope is not None:
-            self.finish((), (), leaves_wait=False)
-
     def finish(
         self, inputs: Iterable[Tensor], results: Iterable[Tensor | None], leaves_wait: bool
     ) -> EventHandle | None:
@@ -61,5 +56,13 @@ class StreamOrder:
             self._scope.__exit__(None, None, None)
         if leaves_wait:
             return EventHandle(self._comm)
-        self._caller.wait_stream(self._comm)
+        if not self._is_comm_outside_capture():
+            self._caller.wait_stream(self._comm)
         return None
+
+    def _is_comm_outside_capture(self) -> bool:
+        """Then nothing was launched on it, and a capture cannot wait for an outsider."""
+        if not is_capturing():
+            return False
+        with torch.cuda.stream(self._comm):
+            return not is_capturing()

@@ -60,6 +60,10 @@ class PlanArgs:
     index_bytes: int
     num_experts: int
     fixed_rows: int
+    refuses_repeats: int
+    max_tokens: int
+    most_tokens: int
+    earlier_stamp: int
 
 class MoveArgs:
     call: Call
@@ -70,6 +74,9 @@ class MoveArgs:
     rows: Sequence[int]
     field_bytes: Sequence[int]
     biases: Sequence[int]
+    orders: int
+    is_by_slot: int
+    order_width: int
     in_arena: int
     num_tokens: int
     num_rows: int
@@ -86,6 +93,7 @@ class Objection(Enum):
     REFUSED = ...
     BAD_EXPERT_ID = ...
     BAD_PLAN = ...
+    MASKS_RANKS = ...
 
 class FailureKind(Enum):
     TIMED_OUT = ...
@@ -170,6 +178,10 @@ class _Queue:
         work_stream: int,
         /,
     ) -> None: ...
+    def launch_local(
+        self, kernel: Kernel, args: SlotArgs, blocks: int, shared_bytes: int, stream: int, /
+    ) -> None: ...
+    def join(self, stream: int, /) -> None: ...
     def include_replays_on(self, stream: int, /) -> None: ...
     def await_answer(self, question: int, seconds: float, /) -> bool: ...
     def await_idle(self, seconds: float, /) -> bool: ...
@@ -248,6 +260,43 @@ class Exchange(_LowLatencyLaunch):
         starts_early: bool,
         /,
     ) -> None: ...
+    def launch_slots(self, args: SlotArgs, tag: int, stream: int, /) -> None: ...
+
+# ---- ElasticBuffer: csrc/slots.h.
+
+SLOT_THREADS: int
+
+class SlotArgs:
+    given: Sequence[int]
+    results: Sequence[int]
+    biases: Sequence[int]
+    notes: int
+    scratch: int
+    note_words: int
+    num_tokens: int
+    max_tokens: int
+    topk: int
+    index_bytes: int
+    experts_per_rank: int
+    alignment: int
+    num_compact: int
+    num_rows: int
+    row_bytes: int
+    num_scales: int
+    scale_bytes: int
+    scales_pitch: int
+    weights_pitch: int
+    num_rank_sums: int
+    tile_words: int
+    buffer_bytes: int
+    is_expanded: int
+    heeds_nodes: int
+    zeroes_gaps: int
+    returns_each_slot: int
+    def set_routes(self, addresses: Sequence[int], /) -> None: ...
+    def set_summary(self, addresses: Sequence[int], /) -> None: ...
+    def set_tally(self, address: int, stride: int, element_bytes: int, /) -> None: ...
+    def set_element(self, element: int, /) -> None: ...
 
 # ---- Groups that span nodes: csrc/fabric.h.
 
@@ -257,6 +306,7 @@ GREETING_BANKS: int
 GREETING_HEAD_BYTES: int
 REASON_BYTES: int
 MANIFEST_BYTES: int
+REQUEST_BYTES: int
 MAX_EXPERTS: int
 MAX_CHUNK_TOKENS: int
 MAX_CHUNK_SLOTS: int
@@ -270,6 +320,7 @@ class Window:
 class Atlas:
     pe: Sequence[int]
     node: Sequence[int]
+    local: Sequence[int]
     mate: Sequence[int]
     remote: Sequence[int]
     gateway: Sequence[int]

@@ -10,22 +10,27 @@ from torch import Tensor
 
 from deep_ep_reference import (
     Call,
+    Delivery,
     Dispatched,
     Layout,
     Payload,
     Plan,
     RollCall,
     Routing,
+    RowStyle,
+    SlotForm,
+    SlotPlan,
     Topology,
 )
 from deep_ep_reference.tensors import Fields, RowType, allocate_fields
 
 from . import _native
 from .arena import Arena
-from .base import GATHER_KERNELS, KernelBackend, Routes, addresses
+from .base import GATHER_KERNELS, KernelBackend, Routes
 from .geometry import Geometry, Grid
-from .launcher import Launcher
+from .launcher import Launcher, addresses
 from .low_latency import LowLatency
+from .slot_decode import SlotDecode
 
 
 class _Scatter(NamedTuple):
@@ -56,12 +61,24 @@ class CudaBackend(KernelBackend):
         pulls: bool,
     ) -> None:
         low_latency = LowLatency(launcher, topology, geometry, arena.device)
-        super().__init__(topology, launcher, low_latency, arena.device)
+        super().__init__(
+            topology,
+            launcher,
+            low_latency,
+            arena.device,
+            geometry.max_blocks,
+            geometry.shared_bytes > 0,
+        )
         self.arena, self._geometry, self._pulls = arena, geometry, pulls
         self._last_num_rows = self._epoch = 0
+        self._decode = SlotDecode(launcher, low_latency.inboxes, topology, geometry, arena.device)
 
     def memory(self) -> AbstractContextManager[None]:
         return self.arena.scope()
+
+    def allocate_for_peers(self, num_rows: int, types: Fields) -> list[Tensor | None]:
+        tensors = self.arena.try_allocate(num_rows, types) if _may_use_arena() else None
+        return tensors or super().allocate_for_peers(num_rows, types)
 
     def layout(self, topk_idx: Tensor, num_experts: int) -> Layout:
         args, layout = self._layout_args(topk_idx, num_experts)
@@ -69,18 +86,20 @@ class CudaBackend(KernelBackend):
         self.launcher.launch(kernel, args, 1, _native.COUNTING_THREADS)
         return layout
 
-    def dispatch(self, call: Call, routing: Routing, payload: Payload) -> Dispatched:
-        routes, question = self._launch_plan(call, routing, _native.COUNTING_THREADS)
+    def dispatch(
+        self, call: Call, routing: Routing, payload: Payload, args: _native.PlanArgs | None = None
+    ) -> Dispatched:
+        routes, question = self._launch_plan(call, routing, _native.COUNTING_THREADS, args)
         move = self._prepare_scatter(call, routes, payload)
         if routing.fixed_rows:
             received = self._launch_scatter(move, routing.fixed_rows)
-            return Dispatched(Plan(self._topology, routing.fixed_rows, *routes), [], received)
+            return Dispatched(Plan(self.topology, routing.fixed_rows, *routes), [], received)
 
         # The GPU idles from the answer to the next launch, so little happens between the two.
         guess = self._last_num_rows * 17 // 16
         spare = self.arena.try_cached(guess, move.types) if guess else None
         self.launcher.await_answer(question, call.timeout)
-        num_rows = self._last_num_rows = self.launcher.report.arriving_rows(self._topology.rank)
+        num_rows = self._last_num_rows = self.launcher.report.arriving_rows(self.topology.rank)
         if not guess * 7 // 8 <= num_rows <= guess:
             spare = None
         received = self._launch_scatter(move, num_rows, spare)
@@ -88,15 +107,22 @@ class CudaBackend(KernelBackend):
             if tensor is not None:
                 tensor.resize_(num_rows, *tensor.shape[1:])
         counts = self.launcher.report.expert_counts(move.args.experts_per_rank)
-        return Dispatched(Plan(self._topology, num_rows, *routes), counts, received)
+        return Dispatched(Plan(self.topology, num_rows, *routes), counts, received)
 
     def scatter(self, call: Call, plan: Plan, payload: Payload) -> Payload:
         return self._launch_scatter(
             self._prepare_scatter(call, plan.tensors, payload), plan.num_rows
         )
 
-    def gather(self, call: Call, plan: Plan, payload: Payload, biases: Sequence[Tensor]) -> Payload:
-        args, types = self._move_args(call, plan.tensors, payload)
+    def gather(
+        self,
+        call: Call,
+        plan: Plan,
+        payload: Payload,
+        biases: Sequence[Tensor],
+        orders: Tensor | None = None,
+    ) -> Payload:
+        args, types = self._move_args(call, plan.tensors, payload, orders)
         results = allocate_fields(args.num_tokens, types, self.device)
         if self._pulls:
             payload = self._with_weights_beside_rows(payload)
@@ -112,7 +138,20 @@ class CudaBackend(KernelBackend):
         self.launcher.launch(GATHER_KERNELS[payload.rows.dtype], args, *grid)
         return Payload.of(results)
 
+    def dispatch_slots(
+        self, call: Call, form: SlotForm, payload: Payload, style: RowStyle, tally: Tensor | None
+    ) -> Delivery:
+        way = self._decode if self._decode.serves(call) else self._slots
+        return way.dispatch(call, form, payload, style, tally)
+
+    def gather_slots(
+        self, call: Call, routes: SlotPlan, payload: Payload, biases: Sequence[Tensor]
+    ) -> Payload:
+        way = self._decode if self._decode.serves(call) else self._slots
+        return way.gather(call, routes, payload, biases)
+
     def reset(self, series: int, timeout: float) -> None:
+        self._decode.forget_calls()
         self._epoch = first_epoch(series)
         inbox_epoch = self.low_latency.start_afresh(series)
         self.launcher.reset(
@@ -140,7 +179,7 @@ class CudaBackend(KernelBackend):
     def _prepare_scatter(self, call: Call, routes: Routes, payload: Payload) -> _Scatter:
         args, types = self._move_args(call, routes, payload)
         args.tokens = addresses(payload)
-        args.experts_per_rank = call.signature.num_experts // self._topology.num_ranks
+        args.experts_per_rank = call.signature.num_experts // self.topology.num_ranks
         return _Scatter(args, self._geometry.scatter(args, call), types, _may_use_arena())
 
     def _launch_scatter(

@@ -4,7 +4,7 @@ import hashlib
 import logging
 import os
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
@@ -29,6 +29,11 @@ PROGRAMS = {  # Source files, and their kernels.
         "gather_float32",
     ),
     "low_latency": ("low_latency_dispatch", "low_latency_combine", "mask"),
+    "slots": (
+        *("describe_slots", "count_slots", "number_slots", "arrange_slots"),
+        *("sum_expanded", "address_returns", "index_returns", "sum_returns"),
+    ),
+    "slot_decode": ("decode_dispatch", "decode_combine"),
 }
 OLDEST_ARCHITECTURE = 80
 # Stated in full, since exact sums depend on them. CuPy's own RawModule would flush denormals.
@@ -43,11 +48,11 @@ def source_folder() -> Path:
     return here / "csrc" if (here / "csrc").is_dir() else here.parents[1] / "csrc"
 
 
-def cubins_for(architecture: int) -> dict[str, bytes]:
+def cubins_for(architecture: int, programs: Collection[str] = PROGRAMS) -> dict[str, bytes]:
     """Each program, for a GPU of compute capability `architecture` / 10. They compile at once."""
-    with ThreadPoolExecutor(len(PROGRAMS)) as threads:
-        cubins = threads.map(partial(cubin_for, architecture), PROGRAMS)
-        return dict(zip(PROGRAMS, cubins, strict=True))
+    with ThreadPoolExecutor(len(programs)) as threads:
+        cubins = threads.map(partial(cubin_for, architecture), programs)
+        return dict(zip(programs, cubins, strict=True))
 
 
 def cubin_for(

@@ -30,23 +30,30 @@ class SlotLayout(NamedTuple):
     num_bytes: int
 
 
-def dispatch_layout(shape: ExpertShape, element_bytes: int, cast: Cast, sources: int) -> SlotLayout:
+def by_source(
+    shape: ExpertShape, row_bytes: int, scale_bytes: int, num_counts: int, sources: int
+) -> SlotLayout:
     """With the data of this many sources side by side."""
-    _, max_tokens, hidden, num_local, topk = shape
-    row_bytes = hidden * (element_bytes if cast is Cast.NONE else 1)
-    stride = _round_up(_round_up(row_bytes, 16) + 4 * fp8.scale_words(hidden, cast), _LINE_BYTES)
-    pitches = 4 * num_local, _ROUTE_BYTES * max_tokens * topk, max_tokens * stride
+    stride = _stride(row_bytes, scale_bytes)
+    pitches = (
+        4 * num_counts,
+        _ROUTE_BYTES * shape.max_tokens * shape.topk,
+        shape.max_tokens * stride,
+    )
     routes = _round_up(sources * pitches[0], _LINE_BYTES)
     rows = _round_up(routes + sources * pitches[1], _LINE_BYTES)
     return SlotLayout(row_bytes, stride, routes, rows, pitches, rows + sources * pitches[2])
 
 
-def combine_layout(shape: ExpertShape, element_bytes: int) -> SlotLayout:
+def dispatch_layout(shape: ExpertShape, element_bytes: int, cast: Cast, sources: int) -> SlotLayout:
+    row_bytes = shape.hidden * (element_bytes if cast is Cast.NONE else 1)
+    scale_bytes = 4 * fp8.scale_words(shape.hidden, cast)
+    return by_source(shape, row_bytes, scale_bytes, shape.experts_per_rank, sources)
+
+
+def combine_layout(shape: ExpertShape, element_bytes: int, weight_bytes: int = 0) -> SlotLayout:
     num_slots, row_bytes = shape.max_tokens * shape.topk, shape.hidden * element_bytes
-    stride, rows = (
-        _round_up(row_bytes, _LINE_BYTES),
-        _round_up(_TERM_BYTES * num_slots, _LINE_BYTES),
-    )
+    stride, rows = _stride(row_bytes, weight_bytes), _round_up(_TERM_BYTES * num_slots, _LINE_BYTES)
     return SlotLayout(row_bytes, stride, 0, rows, (0, 0, 0), rows + num_slots * stride)
 
 
@@ -79,6 +86,13 @@ class Inbox(NamedTuple):
     addresses: list[int]  # Of each rank's.
     name: int  # The same on the ranks that made it together.
 
+    def place(self, shape: _native.ExchangeShape, layout: SlotLayout) -> None:
+        """Tell a kernel where its call's data lies."""
+        shape.inboxes, shape.slot_bytes = self.addresses, self.slot_bytes
+        shape.row_bytes, shape.row_stride, shape.routes_offset, shape.rows_offset = layout[:4]
+        pitches = (self.room,) * 3 if self.isolates else layout.pitches
+        shape.counts_pitch, shape.routes_pitch, shape.rows_pitch = pitches
+
 
 class Inboxes:
     """An inbox is kept when a larger one is added, since graphs and pending hooks point into it."""
@@ -101,11 +115,15 @@ class Inboxes:
             if inbox.room >= needed:
                 return inbox
         if torch.cuda.is_current_stream_capturing():
+            hint = _hint_for(wanted, self._topology.num_ranks)
+            reserve = (
+                ", or build the group's first Buffer with low_latency_mode=True and a "
+                f"num_rdma_bytes of {hint}"
+            )
             raise CapacityError(
                 f"{call.signature.operation} needs more memory, which cannot be shared during a "
-                "CUDA graph capture. Make the same call once on all ranks before capturing, or "
-                "build the group's first Buffer with low_latency_mode=True and a num_rdma_bytes of "
-                f"{_hint_for(wanted, self._topology.num_ranks)}."
+                "CUDA graph capture. Make the same call once on all ranks before capturing"
+                f"{reserve if call.is_low_latency else ''}."
             )
         # Growing by half at least bounds what the earlier inboxes waste.
         room = max([1, wanted, *(inbox.room * 3 // 2 for inbox in usable)])
@@ -164,6 +182,10 @@ def _hint_for(room: int, num_ranks: int) -> int:
 
 def _bytes_beside_inbox(num_ranks: int) -> int:
     return num_ranks * staging_bytes_per_peer(num_ranks) + _OVERHEAD_BYTES
+
+
+def _stride(row_bytes: int, bytes_beside: int) -> int:
+    return _round_up(_round_up(row_bytes, 16) + bytes_beside, _LINE_BYTES)
 
 
 def _round_up(value: int, multiple: int) -> int:

@@ -3,16 +3,18 @@
 import atexit
 import itertools
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Generic, TypeVar
 
 import torch
+from torch import Tensor
 
 from deep_ep_reference import Call, EPError, Ledger, Topology, verdict
 
 from . import _native, reports
+from .compiler import PROGRAMS
 from .gauges import ReportGauges
 
 _SLICE_SECONDS = 0.05  # Between looks at Ctrl-C.
@@ -40,6 +42,16 @@ def load_kernels(
     """And their module."""
     kernels, module = endpoint.load(cubin, [f"deep_ep_{name}" for name in names])
     return dict(zip(names, kernels, strict=True)), module
+
+
+def load_programs(
+    endpoint: "_native._Queue", cubins: Mapping[str, bytes]
+) -> dict[str, _native.Kernel]:
+    return {
+        name: kernel
+        for program, cubin in cubins.items()
+        for name, kernel in load_kernels(endpoint, cubin, PROGRAMS[program])[0].items()
+    }
 
 
 class Launcher(Generic[_Endpoint]):
@@ -70,6 +82,10 @@ class Launcher(Generic[_Endpoint]):
         """On the communication stream, behind the current one, where the tensors were made."""
         stream = self.current_stream()
         self.endpoint.launch(self.kernels[kernel], args, blocks, threads, shared_bytes, stream)
+
+    def join(self) -> None:
+        """Make the current stream wait for those launches."""
+        self.endpoint.join(self.current_stream())
 
     def announce(
         self,
@@ -162,6 +178,10 @@ class Launcher(Generic[_Endpoint]):
                 stuck = verdict.stuck_gpu(self._topology.rank, timeout)
                 self.abandon(stuck)
                 raise stuck
+
+
+def addresses(tensors: Iterable[Tensor | None]) -> list[int]:
+    return [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
 
 
 def describe(call: Call, tag: int, question: int = 0) -> _native.Call:

@@ -102,10 +102,7 @@ class LowLatency(LowLatencyCalls):
         self._masked |= memory.absent
 
         native = native_shape(_native.ExchangeShape, call, shape)
-        native.inboxes, native.slot_bytes = memory.addresses, memory.slot_bytes
-        native.row_bytes, native.row_stride, native.routes_offset, native.rows_offset = layout[:4]
-        pitches = (memory.room,) * 3 if memory.isolates else layout.pitches
-        native.counts_pitch, native.routes_pitch, native.rows_pitch = pitches
+        memory.place(native, layout)
         native.tile_words = min(
             _TILE_WORDS // num_experts, -(-shape.max_tokens // 32), _MAX_TILE_WORDS_PER_EXPERT
         )

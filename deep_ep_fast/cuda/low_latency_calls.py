@@ -25,7 +25,7 @@ from .launcher import Launcher
 from .prepared import HookCells, Prepared, Vectors
 
 # In the order of their counterparts in csrc/protocol.h.
-_ELEMENT_TYPES = (torch.bfloat16, torch.float16, torch.float32)
+ELEMENT_TYPES = (torch.bfloat16, torch.float16, torch.float32)
 _PLAN_PARTS = ("stamp", "ranges", "routes", "num_routes", "source_tokens", "sent_ids", "own_rows")
 
 _Shape = TypeVar("_Shape", bound="_native._Shape")
@@ -107,7 +107,7 @@ def native_shape(kind: type[_Shape], call: Call, shape: ExpertShape) -> _Shape:
     """All but where the call's data lies."""
     parts, cast, row_type = expert_plan.parts(shape), call.signature.cast, call.signature.row_type
     starts = [parts[name].start for name in _PLAN_PARTS]
-    native = kind(starts, _ELEMENT_TYPES.index(row_type), list(Cast).index(cast))
+    native = kind(starts, ELEMENT_TYPES.index(row_type), list(Cast).index(cast))
     _, native.max_tokens, native.hidden, native.experts_per_rank, native.topk = shape
     native.scale_words = fp8.scale_words(shape.hidden, cast)
     return native

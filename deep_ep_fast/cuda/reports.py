@@ -6,13 +6,19 @@ from functools import lru_cache
 import torch
 
 from deep_ep_reference import (
+    BARRIER,
+    CACHED_ELASTIC_DISPATCH,
+    COMPACT_DISPATCH,
+    EXPANDED_DISPATCH,
     LOW_LATENCY_BARRIER,
     LOW_LATENCY_COMBINE,
     LOW_LATENCY_DISPATCH,
+    ArgumentError,
     CapacityError,
     Cast,
     EPError,
     Signature,
+    Sums,
     verdict,
 )
 
@@ -28,6 +34,15 @@ OPERATIONS = (
     LOW_LATENCY_DISPATCH,
     LOW_LATENCY_COMBINE,
     LOW_LATENCY_BARRIER,
+    COMPACT_DISPATCH,
+    EXPANDED_DISPATCH,
+    CACHED_ELASTIC_DISPATCH,
+    *(sums.value for sums in Sums),
+    BARRIER,
+)
+_MASKS_RANKS = (
+    "it has masked ranks for low-latency mode, but an ElasticBuffer needs all of them. Call "
+    "recover() on all ranks."
 )
 
 
@@ -85,7 +100,11 @@ def _header(report: _native.Report, rank: int, has_counts: bool) -> verdict.Head
     elif raw.objection == Objection.BAD_EXPERT_ID:
         token, slot, value = raw.details
         num_experts = raw.signature[Signature._fields.index("num_experts")]
-        refusal = verdict.pack_refusal(verdict.bad_expert_id(token, slot, value, num_experts))
+        refusal = verdict.pack_refusal(
+            verdict.bad_expert_id(token, slot, value, num_experts, signature[0])
+        )
+    elif raw.objection == Objection.MASKS_RANKS:
+        refusal = verdict.pack_refusal(ArgumentError(_MASKS_RANKS))
     elif raw.objection == Objection.BAD_PLAN:
         refusal = verdict.pack_refusal(verdict.empty_plan())
     elif has_counts and 0 < raw.fixed_rows < report.arriving_rows(rank):

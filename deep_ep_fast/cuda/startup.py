@@ -13,7 +13,7 @@ from ..policy import Policy
 from . import _native, compiler, geometry, peers
 from .arena import Arena
 from .backend import CudaBackend
-from .launcher import Launcher, load_kernels
+from .launcher import Launcher, load_programs
 from .stages import COMPILE_SECONDS, Stages
 
 FastBackend = CudaBackend | FabricBackend
@@ -75,9 +75,7 @@ class _Startup:
         )
         stages.releases.append(endpoint.release)
         region = endpoint.allocate_region(geometry.staging_bytes_per_peer(num_ranks))
-        kernels = {}
-        for program, names in compiler.PROGRAMS.items():
-            kernels.update(load_kernels(endpoint, self._cubins[program], names)[0])
+        kernels = load_programs(endpoint, self._cubins)
         launcher = Launcher(endpoint, kernels, self._topology, self._device)
         stages.releases.append(launcher.release)
 

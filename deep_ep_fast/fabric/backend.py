@@ -20,8 +20,8 @@ from deep_ep_reference import (
 from deep_ep_reference.tensors import allocate_fields
 
 from ..cuda import _native
-from ..cuda.base import GATHER_KERNELS, KernelBackend, addresses
-from ..cuda.launcher import Launcher
+from ..cuda.base import GATHER_KERNELS, KernelBackend
+from ..cuda.launcher import Launcher, addresses
 from .geometry import Chunks, Geometry
 from .low_latency import FabricLowLatency
 from .network import Network
@@ -45,7 +45,9 @@ class FabricBackend(KernelBackend):
         shared_bytes: int,
     ) -> None:
         low_latency = FabricLowLatency(launcher, network, geometry, device, max_blocks)
-        super().__init__(geometry.topology, launcher, low_latency, device)
+        super().__init__(
+            geometry.topology, launcher, low_latency, device, max_blocks, shared_bytes > 0
+        )
         self.network, self._geometry, self._max_blocks = network, geometry, max_blocks
         self._buffer_bytes = shared_bytes // _WARPS // 512 * 512
         self._chunks: dict[tuple[object, ...], Chunks] = {}
@@ -53,34 +55,43 @@ class FabricBackend(KernelBackend):
     def layout(self, topk_idx: Tensor, num_experts: int) -> Layout:
         args, per_node = (
             _native.FabricLayoutArgs(),
-            self._new(torch.int32, len(self._topology.nodes)),
+            self._new(torch.int32, len(self.topology.nodes)),
         )
         args.layout, layout = self._layout_args(topk_idx, num_experts)
         args.tokens_per_node, args.index_bytes = per_node.data_ptr(), topk_idx.element_size()
         self.launcher.launch("layout", args, 1, _THREADS)
         return layout._replace(tokens_per_node=per_node)
 
-    def dispatch(self, call: Call, routing: Routing, payload: Payload) -> Dispatched:
-        routes, question = self._launch_plan(call, routing, _THREADS)
+    def dispatch(
+        self, call: Call, routing: Routing, payload: Payload, args: _native.PlanArgs | None = None
+    ) -> Dispatched:
+        routes, question = self._launch_plan(call, routing, _THREADS, args)
         num_rows, counts = routing.fixed_rows, []
         if not num_rows:
             self.launcher.await_answer(question, call.timeout)
             report = self.launcher.report
-            num_rows = report.arriving_rows(self._topology.rank)
-            counts = report.expert_counts(call.signature.num_experts // self._topology.num_ranks)
-        plan = Plan(self._topology, num_rows, *routes)
+            num_rows = report.arriving_rows(self.topology.rank)
+            counts = report.expert_counts(call.signature.num_experts // self.topology.num_ranks)
+        plan = Plan(self.topology, num_rows, *routes)
         return Dispatched(plan, counts, self.scatter(call, plan, payload))
 
     def scatter(self, call: Call, plan: Plan, payload: Payload) -> Payload:
         args, types = self._move_args(call, plan.tensors, payload)
         results = allocate_fields(plan.num_rows, types, self.device)
         args.tokens, args.rows = addresses(payload), addresses(results)
-        args.experts_per_rank = call.signature.num_experts // self._topology.num_ranks
+        args.experts_per_rank = call.signature.num_experts // self.topology.num_ranks
         self._move("scatter", call, plan, args)
         return Payload.of(results)
 
-    def gather(self, call: Call, plan: Plan, payload: Payload, biases: Sequence[Tensor]) -> Payload:
-        args, types = self._move_args(call, plan.tensors, payload)
+    def gather(
+        self,
+        call: Call,
+        plan: Plan,
+        payload: Payload,
+        biases: Sequence[Tensor],
+        orders: Tensor | None = None,
+    ) -> Payload:
+        args, types = self._move_args(call, plan.tensors, payload, orders)
         results = allocate_fields(args.num_tokens, types, self.device)
         args.tokens, args.rows, args.biases = map(addresses, (results, payload, biases))
         self._move(GATHER_KERNELS[payload.rows.dtype], call, plan, args)

@@ -74,6 +74,7 @@ class Geometry:
         home, atlas = self._node_of[rank], _native.Atlas()
         is_remote = [self._node_of[other] != home for other in ranks]
         atlas.pe, atlas.node = pes, [self._node_of[other] for other in ranks]
+        atlas.local = [self._local[other] for other in ranks]
         atlas.mate = [-1 if is_remote[other] else self._local[other] for other in ranks]
         atlas.remote = [0, *itertools.accumulate(is_remote)][:-1]
         atlas.gateway = [self._local[self.gateway(source, home)] for source in ranks]
@@ -145,8 +146,8 @@ class Geometry:
         rows = round_up(sum(round_up(tokens * size, 16) for size in field_bytes))
         if not is_gather:
             return rows, _native.MANIFEST_BYTES + rows, _native.MANIFEST_BYTES + rows
-        landing = _native.MANIFEST_BYTES + (1 + max(map(len, self._nodes))) * rows
-        return rows, _native.MANIFEST_BYTES, landing
+        landing = _native.REQUEST_BYTES + (1 + max(map(len, self._nodes))) * rows
+        return rows, _native.REQUEST_BYTES, landing
 
     def _slot_bytes(self, field_bytes: Sequence[int], tokens: int, is_gather: bool) -> int:
         """Of one slot of every link."""

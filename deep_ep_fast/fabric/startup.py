@@ -2,9 +2,9 @@
 
 from deep_ep_reference import BackendUnavailable, CapacityError
 
-from ..cuda import _native
-from ..cuda.launcher import Launcher
-from ..cuda.stages import Stages
+from ..cuda import _native, compiler
+from ..cuda.launcher import Launcher, load_programs
+from ..cuda.stages import COMPILE_SECONDS, Stages
 from .backend import FabricBackend
 from .geometry import Geometry
 from .network import Network
@@ -17,6 +17,12 @@ def start_network(stages: Stages, geometry: Geometry) -> Network:
 
 def start_fabric(stages: Stages) -> FabricBackend:
     geometry = Geometry(stages.topology)
+    cubins: dict[str, bytes] = {}
+    stages.stage(
+        "compiling the kernels",
+        lambda: cubins.update(compiler.cubins_for(stages.architecture, ["slots"])),
+        COMPILE_SECONDS,
+    )
     network = start_network(stages, geometry)
     backends: list[FabricBackend] = []
     stages.releases.append(lambda: None if backends else network.release(lambda: True))
@@ -27,14 +33,19 @@ def start_fabric(stages: Stages) -> FabricBackend:
     except CapacityError as error:
         raise BackendUnavailable(str(error)) from None
     stages.stage(
-        "loading the kernels", lambda: backends.append(_build(stages, network, geometry, window))
+        "loading the kernels",
+        lambda: backends.append(_build(stages, network, geometry, window, cubins)),
     )
     stages.stage("the first exchange", lambda: backends[0].announce(stages.greeting, None))
     return backends[0]
 
 
 def _build(
-    stages: Stages, network: Network, geometry: Geometry, window: _native.Window
+    stages: Stages,
+    network: Network,
+    geometry: Geometry,
+    window: _native.Window,
+    cubins: dict[str, bytes],
 ) -> FabricBackend:
     topology, fabric = stages.topology, _native.Fabric()
     fabric.window, fabric.transport = window, network.state
@@ -46,7 +57,7 @@ def _build(
 
     endpoint = _native.FabricEndpoint(stages.device.index, stages.raw_stream)
     stages.releases.append(endpoint.release)
-    kernels = network.load(endpoint)
+    kernels = network.load(endpoint) | load_programs(endpoint, cubins)
     endpoint.attach(fabric, geometry.atlas(network.pes))
     shared_bytes = min(
         kernel.max_shared_bytes

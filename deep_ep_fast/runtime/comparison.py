@@ -5,7 +5,18 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from deep_ep_reference import Dispatched, ExpertPlan, ExpertRows, Layout, Payload, Plan, verdict
+from deep_ep_reference import (
+    Delivery,
+    Dispatched,
+    ExpertPlan,
+    ExpertRows,
+    Layout,
+    Payload,
+    Plan,
+    RowStyle,
+    SlotPlan,
+    verdict,
+)
 
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _RECEIVED = ("recv_x", "recv_x's scales", "recv_topk_idx", "recv_topk_weights")
@@ -14,6 +25,13 @@ _LAYOUT = (
     "num_tokens_per_rdma_rank",
     "num_tokens_per_expert",
     "is_token_in_rank",
+)
+_SUMMARY = (
+    "topk_idx",
+    "num_unaligned_recv_tokens_per_expert",
+    "psum_num_recv_tokens_per_scaleup_rank",
+    "psum_num_recv_tokens_per_expert",
+    "recv_src_metadata",
 )
 
 
@@ -59,6 +77,32 @@ def of_received(plan: Plan, got: Payload, wanted: Payload) -> Difference | None:
             if source == len(ends):
                 return Difference(f"{spot.text}. That row is padding")
             return Difference(spot.text, source, row - [0, *ends][source])
+    return None
+
+
+def of_delivery(style: RowStyle, got: Delivery, wanted: Delivery) -> Difference | None:
+    for name, ours, theirs in zip(_SUMMARY, got.summary, wanted.summary, strict=True):
+        if spot := _first(f"handle.{name}", ours, theirs):
+            return Difference(spot.text)
+    for ours, theirs in zip(got.routes.tensors, wanted.routes.tensors, strict=True):
+        if ours is not got.routes.compact.stamp and (spot := _first("a route", ours, theirs)):
+            return Difference(spot.text)
+    return of_arranged(wanted.routes, style, got.received, wanted.received)
+
+
+def of_arranged(
+    routes: SlotPlan, style: RowStyle, got: Payload, wanted: Payload
+) -> Difference | None:
+    if not routes.form.is_expanded:
+        return of_received(routes.compact, got, wanted)
+    is_defined = torch.zeros(routes.num_rows, dtype=torch.bool, device=routes.slots.device)
+    is_defined[routes.slots[routes.slots >= 0]] = True
+    if style.zeroes_gaps:
+        end = int(routes.ends[-1])
+        is_defined[: end + -end % routes.form.alignment] = True
+    for name, ours, theirs in zip(_RECEIVED, got, wanted, strict=True):
+        if spot := _first(name, ours, theirs, rows=is_defined):
+            return Difference(spot.text)
     return None
 
 

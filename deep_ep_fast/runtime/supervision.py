@@ -14,6 +14,7 @@ from deep_ep_reference import (
     Backend,
     Call,
     CheckFailed,
+    Delivery,
     Dispatched,
     EPError,
     ExpertPlan,
@@ -25,6 +26,9 @@ from deep_ep_reference import (
     Receive,
     ReferenceBackend,
     Routing,
+    RowStyle,
+    SlotForm,
+    SlotPlan,
     Tallies,
 )
 from deep_ep_reference.low_latency import finished
@@ -69,6 +73,32 @@ class _Supervised:
     def gather(self, call: Call, plan: Plan, payload: Payload, biases: Sequence[Tensor]) -> Payload:
         compare = partial(comparison.of_combined, plan)
         return self._run(call, lambda on, call: on.gather(call, plan, payload, biases), compare)
+
+    def dispatch_slots(
+        self, call: Call, form: SlotForm, payload: Payload, style: RowStyle, tally: Tensor | None
+    ) -> Delivery:
+        def step(on: Backend, call: Call) -> Delivery:
+            return on.dispatch_slots(call, form, payload, style, None)
+
+        delivery = self._run(call, step, partial(comparison.of_delivery, style))
+        _add(Tallies(tally), Tallies(delivery.summary.counts))
+        return delivery
+
+    def scatter_slots(
+        self, call: Call, routes: SlotPlan, payload: Payload, style: RowStyle
+    ) -> Payload:
+        compare = partial(comparison.of_arranged, routes, style)
+        return self._run(
+            call, lambda on, call: on.scatter_slots(call, routes, payload, style), compare
+        )
+
+    def gather_slots(
+        self, call: Call, routes: SlotPlan, payload: Payload, biases: Sequence[Tensor]
+    ) -> Payload:
+        compare = partial(comparison.of_combined, routes.compact)
+        return self._run(
+            call, lambda on, call: on.gather_slots(call, routes, payload, biases), compare
+        )
 
     def dispatch_to_experts(
         self, call: Call, x: Tensor, topk_idx: Tensor, tallies: Tallies, defers: bool

@@ -1,6 +1,7 @@
 """What dispatch and combine mean, in plain torch and torch.distributed.
 
-`backend.py` and `low_latency.py` are the specification. Every backend implements `interface.py`.
+`backend.py`, `low_latency.py` and `slots.py` are the specification. Every backend implements
+`interface.py`.
 """
 
 from .backend import ReferenceBackend
@@ -15,28 +16,39 @@ from .errors import (
 )
 from .expert_plan import ExpertPlan, ExpertShape
 from .interface import (
+    BARRIER,
+    CACHED_ELASTIC_DISPATCH,
+    COMPACT_DISPATCH,
+    EXPANDED_DISPATCH,
     LOW_LATENCY_BARRIER,
     LOW_LATENCY_COMBINE,
     LOW_LATENCY_DISPATCH,
     Backend,
     Call,
     Cast,
+    Delivery,
     Dispatched,
     ExpertRows,
     Layout,
     Payload,
-    Plan,
     Receive,
     Routing,
+    RowStyle,
     Signature,
+    Summary,
+    Sums,
     Tallies,
-    Topology,
     Transport,
 )
+from .plan import Plan, SlotForm, SlotPlan, Topology
 from .progress import Ledger, Progress
 from .rollcall import RollCall
 
 __all__ = [
+    "BARRIER",
+    "CACHED_ELASTIC_DISPATCH",
+    "COMPACT_DISPATCH",
+    "EXPANDED_DISPATCH",
     "LOW_LATENCY_BARRIER",
     "LOW_LATENCY_COMBINE",
     "LOW_LATENCY_DISPATCH",
@@ -47,6 +59,7 @@ __all__ = [
     "CapacityError",
     "Cast",
     "CheckFailed",
+    "Delivery",
     "Dispatched",
     "EPError",
     "ExpertPlan",
@@ -63,7 +76,12 @@ __all__ = [
     "ReferenceBackend",
     "RollCall",
     "Routing",
+    "RowStyle",
     "Signature",
+    "SlotForm",
+    "SlotPlan",
+    "Summary",
+    "Sums",
     "Tallies",
     "Topology",
     "Transport",

@@ -8,24 +8,25 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from . import low_latency, verdict
+from . import low_latency, slots, verdict
 from .errors import EPError
 from .exchange import Exchange
 from .expert_plan import ExpertPlan
 from .interface import (
     Call,
+    Delivery,
     Dispatched,
     ExpertRows,
     Layout,
     Payload,
-    Plan,
     Receive,
     Routing,
+    RowStyle,
     Tallies,
-    Topology,
 )
+from .plan import Plan, SlotForm, SlotPlan, Topology
 from .rollcall import RollCall
-from .tensors import RowType, allocate_fields, as_bytes, field_types
+from .tensors import RowType, allocate_fields, as_bytes, field_types, ordered_sum
 
 
 class ReferenceBackend:
@@ -112,10 +113,28 @@ class ReferenceBackend:
             terms = list(zip(tokens.split(sent), rows.split(sent), strict=True))
             if len(plan.topology.nodes) > 1:
                 terms = [_node_sum([terms[rank] for rank in node]) for node in plan.topology.nodes]
-            return _ordered_sum(len(plan.send_index), first_terms, terms)
+            return ordered_sum(rows, len(plan.send_index), first_terms, terms)
 
         weights = None if returned.topk_weights is None else add_up(returned.topk_weights, ())
         return Payload(add_up(returned.rows, biases), topk_weights=weights)
+
+    def dispatch_slots(
+        self, call: Call, form: SlotForm, payload: Payload, style: RowStyle, tally: Tensor | None
+    ) -> Delivery:
+        delivery = slots.dispatch(self, self._exchange, call, form, payload, style)
+        if tally is not None:
+            tally.add_(delivery.summary.counts)
+        return delivery
+
+    def scatter_slots(
+        self, call: Call, routes: SlotPlan, payload: Payload, style: RowStyle
+    ) -> Payload:
+        return slots.arrange(routes, self.scatter(call, routes.compact, payload), style)
+
+    def gather_slots(
+        self, call: Call, routes: SlotPlan, payload: Payload, biases: Sequence[Tensor]
+    ) -> Payload:
+        return slots.combine(self._exchange, call, routes, payload, biases)
 
     def dispatch_to_experts(
         self, call: Call, x: Tensor, topk_idx: Tensor, tallies: Tallies, defers: bool
@@ -193,22 +212,8 @@ def _routes(plan: Plan) -> tuple[Tensor, list[int], list[int]]:
     return is_sent.T.nonzero()[:, 1], is_sent.sum(0).tolist(), received.tolist()
 
 
-def _ordered_sum(
-    num_tokens: int, biases: Sequence[Tensor], terms: Sequence[tuple[Tensor, Tensor]]
-) -> Tensor:
-    """From zero, in float32: the biases, then each (tokens, rows) in turn. Rounds once."""
-    like = terms[0][1]
-    total = like.new_zeros((num_tokens, like.shape[1]), dtype=torch.float32)
-    for bias in biases:
-        total += bias
-    for tokens, rows in terms:
-        # Not index_add_: on a GPU its atomics flush denormals.
-        total.index_copy_(0, tokens, total.index_select(0, tokens).add_(rows))
-    return total.to(like.dtype)
-
-
 def _node_sum(terms: Sequence[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
     """One node's terms as a single term, rounded to the payload's type."""
     tokens = torch.cat([tokens for tokens, _ in terms]).unique()
     renumbered = [(torch.searchsorted(tokens, some.contiguous()), rows) for some, rows in terms]
-    return tokens, _ordered_sum(len(tokens), (), renumbered)
+    return tokens, ordered_sum(terms[0][1], len(tokens), (), renumbered)

@@ -8,7 +8,8 @@ import torch.distributed as dist
 
 from . import verdict
 from .errors import EPError, PeerTimeout
-from .interface import Call, Topology
+from .interface import Call
+from .plan import Topology
 from .progress import HostWait
 from .rollcall import RollCall
 from .waiting import wait_until

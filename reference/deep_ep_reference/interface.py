@@ -6,9 +6,7 @@ Front ends check the arguments: a backend gets contiguous, detached tensors on o
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
 from enum import Enum
-from functools import cached_property
 from typing import NamedTuple, Protocol
 
 import torch
@@ -16,22 +14,21 @@ from torch import Tensor
 
 from .errors import EPError
 from .expert_plan import ExpertPlan
+from .plan import Plan, SlotForm, SlotPlan
 
 LOW_LATENCY_DISPATCH, LOW_LATENCY_COMBINE = "low_latency_dispatch", "low_latency_combine"
 LOW_LATENCY_BARRIER = "clean_low_latency_buffer"
 _LOW_LATENCY = (LOW_LATENCY_DISPATCH, LOW_LATENCY_COMBINE, LOW_LATENCY_BARRIER)
+COMPACT_DISPATCH, EXPANDED_DISPATCH = "elastic dispatch", "expanded dispatch"
+CACHED_ELASTIC_DISPATCH, BARRIER = "cached elastic dispatch", "barrier"
 
 
-@dataclass(frozen=True)
-class Topology:
-    """This rank's place in its group. Nodes are ordered by their lowest rank."""
+class Sums(str, Enum):
+    """Where an `ElasticBuffer`'s combine rounds before the end. The values name the operation."""
 
-    rank: int
-    nodes: tuple[tuple[int, ...], ...]
-
-    @cached_property
-    def num_ranks(self) -> int:
-        return sum(map(len, self.nodes))
+    BY_NODE = "elastic combine"  # On each rank if expanded, and then in each node of several.
+    BY_RANK = "elastic combine without node sums"
+    UNROUNDED = "elastic combine without partial sums"
 
 
 class Cast(str, Enum):
@@ -73,6 +70,7 @@ class Call(NamedTuple):
     max_staged_rows: int = 0  # A hint: the most rows in flight between two ranks; 0 is no bound.
     masks: bool = False  # A low-latency call masks a rank that stays silent, and goes on.
     is_counted: bool = True  # In the ledger.
+    may_use_all_sms: bool = False  # If it is small, whatever `num_sms` says.
 
     @property
     def is_low_latency(self) -> bool:
@@ -108,31 +106,32 @@ class Payload(NamedTuple):
         return Payload(rows, *others)
 
 
-@dataclass(frozen=True, eq=False)
-class Plan:
-    """The routes of one dispatch as plain tensors, so that either backend can follow them."""
-
-    topology: Topology
-    num_rows: int  # Rows of the result, padding included.
-    send_index: Tensor  # int32 [T, R]: the token's place among those sent to that rank, or -1.
-    rank_prefix: Tensor  # int32 [R, R]: [i, j] counts the rows that ranks 0..i send to rank j.
-    stamp: Tensor  # int64 [1]: equal on all ranks, different for each dispatch, 0 if it failed.
-
-    @property
-    def tensors(self) -> tuple[Tensor, Tensor, Tensor]:
-        return self.send_index, self.rank_prefix, self.stamp
-
-    def to(self, device: torch.device) -> "Plan":
-        if self.stamp.device == device:
-            return self
-        send_index, rank_prefix, stamp = (tensor.to(device) for tensor in self.tensors)
-        return replace(self, send_index=send_index, rank_prefix=rank_prefix, stamp=stamp)
-
-
 class Dispatched(NamedTuple):
     plan: Plan
     slots_per_local_expert: list[int]  # Empty unless the call syncs.
     received: Payload
+
+
+class RowStyle(NamedTuple):
+    zeroes_gaps: bool = False  # Those that align the experts of an expanded result.
+    has_column_major_scales: bool = False
+
+
+class Summary(NamedTuple):
+    """What an `EPHandle` shows. No route depends on these tensors."""
+
+    topk_idx: Tensor  # A copy.
+    counts: Tensor  # int32 [L]
+    rank_sums: Tensor  # int32: the running sum of tokens, by the source's index in its node.
+    expert_sums: Tensor  # int32 [L]: that of aligned counts, or if expanded each expert's end.
+    metadata: Tensor  # int32 [N, 2 + K]: source * M + token, the source, and each slot's row.
+
+
+class Delivery(NamedTuple):
+    routes: SlotPlan
+    slots_per_local_expert: list[int]  # Empty unless the call syncs.
+    received: Payload
+    summary: Summary
 
 
 class ExpertRows(NamedTuple):
@@ -170,6 +169,21 @@ class Backend(Protocol):
     def gather(self, call: Call, plan: Plan, payload: Payload, biases: Sequence[Tensor]) -> Payload:
         """Bring rows and weights back and sum them: [N, ...] becomes [T, ...]."""
 
+    def dispatch_slots(
+        self, call: Call, form: SlotForm, payload: Payload, style: RowStyle, tally: Tensor | None
+    ) -> Delivery:
+        """Route by the payload's ids, and add the experts' counts to `tally`."""
+
+    def scatter_slots(
+        self, call: Call, routes: SlotPlan, payload: Payload, style: RowStyle
+    ) -> Payload:
+        """As that, along known routes."""
+
+    def gather_slots(
+        self, call: Call, routes: SlotPlan, payload: Payload, biases: Sequence[Tensor]
+    ) -> Payload:
+        """Sum in the order of slots. The operation is one of `Sums`."""
+
     def dispatch_to_experts(
         self, call: Call, x: Tensor, topk_idx: Tensor, tallies: Tallies, defers: bool
     ) -> tuple[ExpertRows, Receive | None]:
@@ -189,7 +203,10 @@ class Backend(Protocol):
         """Fill `out` with the weighted sums of each token's rows. Runs on the current stream."""
 
     def announce(self, call: Call, refusal: EPError | None) -> None:
-        """Take part in a call without moving data. Raises on all ranks if any of them refuses."""
+        """Take part in a call without moving data. Raises on all ranks if any of them refuses.
+
+        A `BARRIER` that does not sync may return before the others have come.
+        """
 
     def abandon(self, error: EPError) -> None:
         """Leave the current call unfinished, and fail with `error`. Does not wait."""

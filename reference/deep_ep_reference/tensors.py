@@ -1,4 +1,4 @@
-"""Allocating and copying rows of any type, also of those that torch has few operators for."""
+"""Allocating, copying and summing rows, also of types that torch has few operators for."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -46,3 +46,23 @@ def as_bytes(tensor: Tensor) -> Tensor:
     if tensor.numel() == 0:
         return tensor.new_empty((len(tensor), row_bytes), dtype=torch.uint8)
     return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8).view(-1, row_bytes)
+
+
+def column_major(kind: RowType, num_rows: int, device: torch.device) -> Tensor:
+    """Uninitialized, with the strides (1, the rows rounded up to 4) that TMA wants of scales."""
+    pitch = num_rows + -num_rows % 4
+    memory = RowType((pitch,), kind.dtype).allocate(math.prod(kind.shape), device)
+    return memory.as_strided((num_rows, *kind.shape), (1, pitch)[: 1 + len(kind.shape)])
+
+
+def ordered_sum(
+    like: Tensor, num_tokens: int, biases: Sequence[Tensor], terms: Iterable[tuple[Tensor, Tensor]]
+) -> Tensor:
+    """From zero, in float32: the biases, then each (tokens, rows) in turn. Rounds once."""
+    total = like.new_zeros((num_tokens, like.shape[1]), dtype=torch.float32)
+    for bias in biases:
+        total += bias
+    for tokens, rows in terms:
+        # Not index_add_: on a GPU its atomics flush denormals.
+        total.index_copy_(0, tokens, total.index_select(0, tokens).add_(rows))
+    return total.to(like.dtype)

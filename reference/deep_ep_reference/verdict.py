@@ -13,7 +13,7 @@ from .errors import (
     PeerTimeout,
     RankMismatch,
 )
-from .interface import Signature
+from .interface import EXPANDED_DISPATCH, Signature
 
 REFUSAL_CLASSES = (EPError, ArgumentError, CapacityError, BackendUnavailable)
 
@@ -73,7 +73,7 @@ def judge(headers: Mapping[int, Header]) -> EPError | None:
         ):
             if ours != theirs:
                 return RankMismatch(
-                    f"{operation}: {_FIELD_LABELS.get(field, 'the ' + field)} is {ours} on rank "
+                    f"{operation}: {_label(field, operation)} is {ours} on rank "
                     f"{lowest}, but {theirs} on rank {rank}. It must be the same on all ranks."
                 )
     for rank, header in headers.items():
@@ -86,13 +86,19 @@ def judge(headers: Mapping[int, Header]) -> EPError | None:
     return None
 
 
+def _label(field: str, operation: str) -> str:
+    if field == "max_tokens" and not operation.startswith("low_latency"):
+        return "num_max_tokens_per_rank (0 with do_cpu_sync)"
+    return _FIELD_LABELS.get(field, f"the {field}")
+
+
 def is_lasting(headers: Mapping[int, Header]) -> bool:
     """Whether a bad call fails the buffer: it does if some rank has gone on without the verdict."""
     return not all(header.syncs for header in headers.values())
 
 
 def find_bad_id(
-    topk_idx: Tensor | None, num_experts: int, is_bad: Tensor | None = None
+    topk_idx: Tensor | None, num_experts: int, is_bad: Tensor | None = None, operation: str = ""
 ) -> EPError | None:
     """The first id that `is_bad` marks; by default, the first out of range."""
     if topk_idx is None:
@@ -101,11 +107,18 @@ def find_bad_id(
     if len(bad) == 0:
         return None
     token, slot = bad[0].tolist()
-    return bad_expert_id(token, slot, int(topk_idx[token, slot]), num_experts)
+    return bad_expert_id(token, slot, int(topk_idx[token, slot]), num_experts, operation)
 
 
-def bad_expert_id(token: int, slot: int, value: int, num_experts: int) -> ArgumentError:
+def bad_expert_id(
+    token: int, slot: int, value: int, num_experts: int, operation: str
+) -> ArgumentError:
     found = f"topk_idx[{token}, {slot}] is {value}"
+    if 0 <= value < num_experts and operation == EXPANDED_DISPATCH:
+        return ArgumentError(
+            f"{found}, as is an earlier slot of that token. With do_expand a token may name an "
+            "expert only once: set the other slots to -1."
+        )
     if 0 <= value < num_experts:
         return ArgumentError(
             f"{found}, but the handle's dispatch did not send that token to that expert. "

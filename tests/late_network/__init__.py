@@ -127,6 +127,11 @@ def in_place():
     return mock.patch.object(startup, "start_network", LateNetwork)
 
 
+def ElasticBuffer(*arguments, **options):
+    with in_place():
+        return ep.ElasticBuffer(*arguments, **options)
+
+
 def Buffer(*arguments, **options):
     with in_place():
         return ep.Buffer(*arguments, **options)

@@ -3,7 +3,7 @@
 import torch
 
 import deep_ep_fast
-from deep_ep_fast import Config  # noqa: F401
+from deep_ep_fast import Config, ElasticBuffer  # noqa: F401
 
 
 class Buffer(deep_ep_fast.Buffer):

@@ -1,7 +1,7 @@
 """Combine returns three tokens or more in reverse order."""
 
 import deep_ep_fast
-from deep_ep_fast import Config  # noqa: F401
+from deep_ep_fast import Config, ElasticBuffer  # noqa: F401
 
 
 class Buffer(deep_ep_fast.Buffer):

@@ -1,18 +1,17 @@
 """Plays low-latency steps on one rank's buffer: plainly, with hooks, or as replays of a graph."""
 
 from collections.abc import Callable
-from dataclasses import replace
-from functools import cache
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from .. import graphs
 from ..cases import LOW_LATENCY_DISPATCH, Case, Step
 from ..placement import in_form
 from ..results import Results
-from ..values import Inputs
-from .inputs import EARLIER_STATISTICS, CaseInputs
+from ..values import EARLIER_STATISTICS, Inputs
+from .inputs import CaseInputs
 from .received import Received
 
 _MAX_OUTSTANDING = 4
@@ -25,21 +24,14 @@ class _Hook(NamedTuple):
     receive: Callable[[], None]
 
 
-class _Graph(NamedTuple):
-    graph: torch.cuda.CUDAGraph
-    inputs: tuple[Inputs, Inputs]
-    received: Received
-    sums: Tensor
-
-
 class Driver:
     def __init__(self, buffer: Any, case: Case, rank: int, device: torch.device) -> None:
         self._buffer, self._case, self._rank, self._device = buffer, case, rank, device
-        self._captures = device.type == "cuda" and _can_be_captured(buffer)
+        self._captures = graphs.can_capture(buffer, device)
         self._handles: dict[int, Any] = {}
         self._results: dict[int, Any] = {}
         self._hooks: list[_Hook] = []
-        self._graphs: dict[int, _Graph] = {}
+        self._graphs: dict[int, tuple[graphs.RoundTrip, Received, Tensor]] = {}
         self._num_calls = 0
         self._last_was_replay = False
         self.inputs = CaseInputs(case)
@@ -58,6 +50,12 @@ class Driver:
     def call_all_hooks(self) -> None:
         self._call_hooks(lambda _: True)
 
+    def make_room(self, num_calls: int, is_replay: bool) -> None:
+        """Calls the hooks that may not be outstanding during these calls."""
+        self._num_calls += num_calls
+        self._call_hooks(lambda hook: hook.call_number + _MAX_OUTSTANDING <= self._num_calls)
+        self._last_was_replay = is_replay
+
     def read(self, index: int) -> Results:
         result = self._results[index]
         if isinstance(result, Received):
@@ -66,8 +64,7 @@ class Driver:
 
     def _call(self, index: int, given: Inputs) -> None:
         step = self._case.steps[index]
-        self._make_room(1)
-        self._last_was_replay = False
+        self.make_room(1, is_replay=False)
         call = self._dispatch if step.operation == LOW_LATENCY_DISPATCH else self._combine
         has_hook = step.hook_delays is not None
         event, hook = call(
@@ -120,40 +117,18 @@ class Driver:
         return event, hook
 
     def _replay(self, index: int, first: int, given: tuple[Inputs, Inputs]) -> None:
+        def call(number: int, inputs: Inputs) -> None:
+            self._call(index + number, inputs)
+            if number == 1:
+                self.call_all_hooks()
+
         if first == index:
-            self._graphs[first] = self._capture(index, given)
-        graph, inputs, received, sums = self._graphs[first]
-        for static, fresh in zip(inputs, given, strict=True):
-            for name, tensor in vars(static).items():
-                if isinstance(tensor, Tensor):
-                    tensor.copy_(getattr(fresh, name))
-        self._make_room(2)
-        graph.replay()
-        self._last_was_replay = True
-        copies: list[Any] = [None if tensor is None else tensor.clone() for tensor in received]
-        self._results[index], self._results[index + 1] = Received(*copies), sums.clone()
-
-    def _capture(self, index: int, given: tuple[Inputs, Inputs]) -> _Graph:
-        """The graph is warmed up and captured with empty slots, so any replay has new routing."""
-        inputs = _blank(given[0]), _blank(given[1])
-
-        def round_trip() -> None:
-            self._call(index, inputs[0])
-            self._call(index + 1, inputs[1])
-            self.call_all_hooks()
-
-        round_trip()
-        graph = torch.cuda.CUDAGraph()
-        # Not torch.cuda.graph(), which waits for the GPU and collects garbage.
-        with torch.cuda.stream(_stream(self._device, "capture")):
-            graph.capture_begin()
-            round_trip()
-            graph.capture_end()
-        return _Graph(graph, inputs, self._results[index], self._results[index + 1])
-
-    def _make_room(self, num_calls: int) -> None:
-        self._num_calls += num_calls
-        self._call_hooks(lambda hook: hook.call_number + _MAX_OUTSTANDING <= self._num_calls)
+            graph = graphs.RoundTrip(given, call)
+            self._graphs[first] = graph, self._results[index], self._results[index + 1]
+        graph, received, sums = self._graphs[first]
+        self.make_room(2, is_replay=True)
+        graph.replay(given)
+        self._results[index], self._results[index + 1] = graphs.copy_of(received), sums.clone()
 
     def _call_hooks(self, is_needed: Callable[[_Hook], bool]) -> None:
         needed = sorted(filter(is_needed, self._hooks), key=lambda hook: (hook.due, -hook.step))
@@ -162,30 +137,10 @@ class Driver:
             if self._device.type != "cuda" or not self._case.steps[hook.step].hook_on_other_stream:
                 hook.receive()
                 continue
-            current, other = torch.cuda.current_stream(), _stream(self._device, "hooks")
+            current, other = torch.cuda.current_stream(), graphs.stream_for(self._device, "hooks")
             # A hook orders itself behind eager calls, but can know nothing of a replay.
             if self._last_was_replay or torch.cuda.is_current_stream_capturing():
                 other.wait_stream(current)
             with torch.cuda.stream(other):
                 hook.receive()
             current.wait_stream(other)
-
-
-def _blank(given: Inputs) -> Inputs:
-    assert given.topk_idx is not None
-    return replace(
-        given,
-        x=torch.zeros_like(given.x),
-        topk_idx=torch.full_like(given.topk_idx, -1),
-        weights=None if given.weights is None else torch.zeros_like(given.weights),
-    )
-
-
-@cache
-def _stream(device: torch.device, _purpose: str) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)
-
-
-def _can_be_captured(buffer: Any) -> bool:
-    backend, on_timeout = getattr(buffer, "backend", "fast"), getattr(buffer, "on_timeout", "")
-    return backend == "fast" and on_timeout != "fallback"

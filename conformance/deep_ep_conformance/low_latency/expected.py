@@ -6,7 +6,8 @@ from deep_ep_reference import Call, Cast, ExpertPlan, ReferenceBackend, Signatur
 
 from ..cases import CASTS, LOW_LATENCY_DISPATCH, Case
 from ..results import Results
-from .inputs import EARLIER_STATISTICS, CaseInputs
+from ..values import EARLIER_STATISTICS
+from .inputs import CaseInputs
 from .received import Received
 
 _TIMEOUT = 120.0
@@ -18,9 +19,7 @@ def solve(reference: ReferenceBackend, case: Case, rank: int) -> dict[int, Resul
     inputs = CaseInputs(case)
     plans: dict[int, ExpertPlan] = {}
     results = {}
-    for index, step in enumerate(case.steps):
-        if not step.is_low_latency:
-            continue
+    for index, step in case.steps_of("low latency"):
         is_dispatch = step.operation == LOW_LATENCY_DISPATCH
         source, given = step if is_dispatch else case.steps[step.source], inputs.of(index, rank)
         signature = Signature(

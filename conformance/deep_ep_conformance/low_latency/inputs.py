@@ -6,8 +6,6 @@ import torch
 from ..cases import LOW_LATENCY_DISPATCH, Case, Step
 from ..values import Inputs, any_bits, expert_ids, numbers, rows_to_cast
 
-EARLIER_STATISTICS = 7  # What `cumulative_local_expert_recv_stats` holds before a call.
-
 
 class CaseInputs:
     def __init__(self, case: Case) -> None:

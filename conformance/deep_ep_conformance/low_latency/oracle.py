@@ -5,8 +5,8 @@ import torch
 
 from ..cases import LOW_LATENCY_DISPATCH, Case, Step
 from ..results import Results, bits_of
-from ..values import Inputs
-from .inputs import EARLIER_STATISTICS, CaseInputs
+from ..values import EARLIER_STATISTICS, Inputs
+from .inputs import CaseInputs
 
 Arrivals = list[list[tuple[int, int]]]  # For each expert, the (source rank, token) of each row.
 
@@ -22,9 +22,7 @@ def solve(case: Case) -> list[dict[int, Results]]:
     ranks, inputs = range(case.num_ranks), CaseInputs(case)
     arrivals: dict[int, Arrivals] = {}
     results: list[dict[int, Results]] = [{} for _ in ranks]
-    for index, step in enumerate(case.steps):
-        if not step.is_low_latency:
-            continue
+    for index, step in case.steps_of("low latency"):
         given = [inputs.of(index, rank) for rank in ranks]
         with np.errstate(all="ignore"):
             if step.operation == LOW_LATENCY_DISPATCH:

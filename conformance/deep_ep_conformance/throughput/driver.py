@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..cases import Case, Step
-from ..results import Results, bits_of
+from ..results import Results, on_cpu
 from ..values import Inputs
 from .inputs import CaseInputs
 
@@ -22,8 +22,8 @@ class Driver:
         self._results: dict[int, Results] = {}
         self.inputs = CaseInputs(case)
 
-    def call(self, index: int, given: Inputs) -> None:
-        step = self._case.steps[index]
+    def call(self, index: int, inputs: list[Inputs]) -> None:
+        step, given = self._case.steps[index], inputs[index]
         if step.operation == "dispatch":
             self._results[index] = self._dispatch(index, step, given)
         elif step.operation == "cached dispatch":
@@ -121,7 +121,7 @@ class Driver:
             if isinstance(value, Tensor):
                 assert value.device == self._device, f"{name} is on {value.device}"
                 rows = value[:num_arriving] if name in ("recv_x", "recv_scales") else value
-                value = bits_of(rows).to("cpu", copy=True).view(value.dtype)
+                value = on_cpu(rows)
             if not name.startswith("_"):
                 read[name] = value
         return read

@@ -15,9 +15,7 @@ def solve(reference: ReferenceBackend, case: Case, rank: int) -> dict[int, Resul
     inputs = CaseInputs(case)
     plans: dict[int, Plan] = {}
     results = {}
-    for index, step in enumerate(case.steps):
-        if step.is_low_latency:
-            continue
+    for index, step in case.steps_of("throughput"):
         given, count = inputs.of(index, rank), inputs.num_arriving(index, rank)
         num_experts = case.num_ranks * step.experts_per_rank
         signature = Signature(step.operation, reference.name, num_experts=num_experts)

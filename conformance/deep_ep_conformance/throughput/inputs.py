@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from ..cases import Case, Step
-from ..values import Inputs, any_bits, expert_ids, numbers
+from ..values import Inputs, expert_ids, numbers, rows_to_move
 
 
 @dataclass
@@ -36,11 +36,7 @@ class CaseInputs:
         random = np.random.default_rng([self._case.seed, index, rank])
         if step.operation == "combine":
             return _combine_inputs(random, step, num_tokens, routes, rank)
-        inputs = Inputs(any_bits(random, num_tokens, step.hidden, step.row_type))
-        if step.form == "broadcast":
-            inputs.x.view(torch.uint8)[1:] = inputs.x.view(torch.uint8)[:1]
-        if step.scale_type is not None:
-            inputs.scales = any_bits(random, num_tokens, step.num_scales, step.scale_type)
+        inputs = rows_to_move(random, step, num_tokens)
         if step.operation == "dispatch":
             inputs.topk_idx = torch.from_numpy(routes.topk_idx[rank].astype(step.index_type))
             inputs.kept = torch.from_numpy(routes.kept[rank])

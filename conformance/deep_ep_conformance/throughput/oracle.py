@@ -17,9 +17,7 @@ def solve(case: Case) -> list[dict[int, Results]]:
     ranks, inputs = range(case.num_ranks), CaseInputs(case)
     arrivals: dict[int, Arrivals] = {}
     results: list[dict[int, Results]] = [{} for _ in ranks]
-    for index, step in enumerate(case.steps):
-        if step.is_low_latency:
-            continue
+    for index, step in case.steps_of("throughput"):
         given = [inputs.of(index, rank) for rank in ranks]
         if step.operation == "dispatch":
             layouts = [_layout(case, step, given[rank]) for rank in ranks]

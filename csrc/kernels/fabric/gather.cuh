@@ -1,7 +1,8 @@
 // Combine between nodes. A source asks each node for a chunk. The ranks there give their rows to
 // the gateway, which sums them and answers in one put. The source adds the nodes' sums.
 //
-// A landing slot holds the manifest, the sums, and then the rows of each mate.
+// A landing slot holds the request, the sums, and then the rows of each mate. A request is the
+// manifest and, for sums in the order of slots, a byte for each row and turn that names a mate.
 #pragma once
 
 #include "move.cuh"
@@ -35,7 +36,7 @@ struct Gather {
   }
 
   static __device__ u64 rows_offset(const Chunk& chunk, int mate) {
-    return kManifestBytes + (1 + mate) * chunk.layout.rows_bytes;
+    return kRequestBytes + (1 + mate) * chunk.layout.rows_bytes;
   }
 
   static __device__ u64 own_row(const MoveArgs& args, int field, u32 row) {
@@ -49,8 +50,35 @@ struct Gather {
     if (!chunk.await_slot(net.rank, &net.control.summed[chunk.slot])) return false;
     const u32 tokens = chunk.write_manifest(node, chunk.draft_for(node));
     if (lane_id() == 0) net.control.chunk_tokens[chunk.cell(node)] = tokens;
-    chunk.send_to(node, chunk.manifest_bytes(node));
+    const u32 turn_bytes = chunk.args.is_by_slot ? write_turns(chunk, node, tokens) : 0;
+    chunk.send_to(node, chunk.manifest_bytes(node) + turn_bytes);
     return true;
+  }
+
+  // Entry `turn` of a token's ranks (0) or nodes (1), in the order of their slots.
+  static __device__ u32 in_order(const MoveArgs& args, int kind, u32 token, u32 turn) {
+    if (turn >= args.order_width) return kNobody;
+    return at<u32>(args.orders)[(u64(kind) * args.num_tokens + token) * args.order_width + turn];
+  }
+
+  // Lane t writes those of token t. Returns their bytes.
+  static __device__ u32 write_turns(const Chunk& chunk, int node, u32 tokens) {
+    const Net& net = chunk.net;
+    const u32 size = net.atlas.first_member[node + 1] - net.atlas.first_member[node];
+    if (tokens >> lane_id() & 1) {
+      signed char* turns = at<signed char>(chunk.draft_for(node) + chunk.manifest_bytes(node)) +
+                           bits_below(tokens, lane_id()) * size;
+      u32 length = 0;
+      for (u32 i = 0; i < chunk.args.order_width && length < size; ++i) {
+        const u32 rank = in_order(chunk.args, 0, chunk.first_token() + lane_id(), i);
+        if (rank < net.num_ranks && net.atlas.node[rank] == node) {
+          turns[length++] = net.atlas.local[rank];
+        }
+      }
+      for (; length < size; ++length) turns[length] = kNobody;
+    }
+    __syncwarp();
+    return round_up(__popc(tokens) * size, 16);
   }
 
   static __device__ bool give(const Chunk& chunk, int source, WarpBuffer& buffer) {
@@ -99,8 +127,10 @@ struct Gather {
     const u32 num_rows = chunk.rows_at(berth),
               count = is_ours ? ours.limit(share) : kMaxChunkTokens;
     const u64 given = chunk.landing(berth) + rows_offset(chunk, lane_id());
-    const u64 outbox = chunk.landing(berth) + kManifestBytes, target = sums_from(chunk, node);
+    const u64 outbox = chunk.landing(berth) + kRequestBytes, target = sums_from(chunk, node);
     const u64 sums = source == net.rank ? target : outbox;
+    const u32 num_mates = net.fabric.num_mates;
+    const auto* turns = at<signed char>(chunk.landing(berth) + chunk.manifest_bytes(node));
     for (u32 row = 0; row < num_rows; ++row) {
       const u32 index = bits_below(share.rows, row);
       const auto term = [&](int field) -> u64 {
@@ -108,7 +138,9 @@ struct Gather {
         return is_ours ? own_row(args, field, ours.first + share.first + index)
                        : given + chunk.offset_of(field, chunk.layout.tokens, index);
       };
-      add_up(args, buffer, term(kRows), term(kWeights),
+      i32 turn = lane_id() < num_mates ? lane_id() : kNobody;
+      if (args.is_by_slot && turn != kNobody) turn = __ldcg(turns + row * num_mates + turn);
+      add_up(args, buffer, in_turn(term(kRows), turn), in_turn(term(kWeights), turn),
              {sums + chunk.offset_of(kRows, num_rows, row), {}},
              sums + chunk.offset_of(kWeights, num_rows, row));
     }
@@ -130,7 +162,9 @@ struct Gather {
     }
     const u32 num_tokens = min(chunk.layout.tokens, args.num_tokens - chunk.first_token());
     for (u32 token = 0; token < num_tokens; ++token) {
-      const auto term = [&](int field, int node) -> u64 {
+      const auto term = [&](int field, u32 turn) -> u64 {
+        const u32 node =
+            args.is_by_slot ? in_order(args, 1, chunk.first_token() + token, turn) : turn;
         const u32 tokens =
             node < num_nodes ? __ldcg(&net.control.chunk_tokens[chunk.cell(node)]) : 0;
         if (!(tokens >> token & 1)) return 0;
@@ -147,40 +181,16 @@ struct Gather {
       if (num_nodes <= kNodesAtOnce) {
         add_up(args, buffer, term(kRows, lane_id()), term(kWeights, lane_id()), sum, weights);
       } else {
-        add_many<Element>(num_nodes, kRows, term, sum, args.field_bytes[kRows]);
-        add_many<Float32>(num_nodes, kWeights, term, {weights, {}}, args.field_bytes[kWeights]);
+        sum_many<Element>(
+            num_nodes, [&](u32 turn) { return term(kRows, turn); }, sum, args.field_bytes[kRows]);
+        sum_many<Float32>(
+            num_nodes, [&](u32 turn) { return term(kWeights, turn); }, {weights, {}},
+            args.field_bytes[kWeights]);
       }
     }
     net.release(false);
     if (lane_id() == 0) store_release(&net.control.summed[chunk.slot], chunk.flag());
     return true;
-  }
-
-  // For more nodes than a warp has lanes.
-  template <class Type, class Term>
-  static __device__ void add_many(int num_nodes, int field, Term term, const SumTarget& target,
-                                  u32 bytes) {
-    if (bytes % 16 == 0) return add_units<Type, uint4>(num_nodes, field, term, target, bytes);
-    add_units<Type, typename Type::Bits>(num_nodes, field, term, target, bytes);
-  }
-
-  template <class Type, class Unit, class Term>
-  static __device__ void add_units(int num_nodes, int field, Term term, const SumTarget& target,
-                                   u32 bytes) {
-#pragma unroll 1
-    for (u32 base = 0; base < bytes; base += 32 * sizeof(Unit)) {
-      // Lanes past the end repeat the last unit, since all must take part in the shuffles.
-      const u32 wanted = base + lane_id() * sizeof(Unit),
-                offset = min(wanted, bytes - u32{sizeof(Unit)});
-      Accumulator<Type, Unit> sum(target, offset);
-      for (int first = 0; first < num_nodes; first += 32) {
-        const u64 row = term(field, first + lane_id());
-        for (u32 left = ballot(row != 0); left != 0; left &= left - 1) {
-          sum.add(__ldcg(at<Unit>(from_lane(row, lowest_lane(left)) + offset)));
-        }
-      }
-      if (wanted < bytes) sum.store(target, offset);
-    }
   }
 };
 

@@ -5,10 +5,6 @@
 
 namespace deep_ep_fast::fabric {
 
-__device__ inline i64 id_at(u64 topk_idx, u32 index_bytes, u64 slot) {
-  return index_bytes == 8 ? at<i64>(topk_idx)[slot] : at<i32>(topk_idx)[slot];
-}
-
 __device__ inline void layout(const Net& net, const FabricLayoutArgs& given) {
   __shared__ i32 per_expert[kMaxExperts], per_rank[kMaxRanks], per_node[kMaxRanks];
   const LayoutArgs& args = given.layout;

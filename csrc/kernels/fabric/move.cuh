@@ -18,8 +18,9 @@ __device__ inline void greet_for_move(const Net& net, const FabricMoveArgs& give
     is_bad = rows.first < 0 || rows.count < 0 || i64{rows.first} + rows.count > args.num_rows;
   }
   Header header{};
-  header.objection = __syncthreads_or(is_bad) ? kBadPlan : kNoObjection;
   header.stamp = *at<u64>(args.stamp);
+  is_bad |= args.is_by_slot && header.stamp == 0;
+  header.objection = __syncthreads_or(is_bad) ? kBadPlan : kNoObjection;
   header.num_rows = args.num_tokens;
   const bool is_live = !__syncthreads_or(warp_id() == 0 && heed_alarms(net.fabric));
   Greeting greeting(net, args.call);
@@ -93,12 +94,6 @@ __device__ inline void mark_empty(const MoveArgs& args, i32 first_row) {
   };
   set(kIds, -1);
   set(kWeights, 0);
-}
-
-// All ones is a NaN in every element type.
-__device__ inline void poison_sums(u64 address, u64 bytes) {
-  fill<unsigned short>(address, bytes, 0xffff, blockIdx.x * kFabricThreads + threadIdx.x,
-                       gridDim.x * kFabricThreads);
 }
 
 __device__ inline void close_move(const Net& net, const FabricMoveArgs& given) {

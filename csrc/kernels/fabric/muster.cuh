@@ -13,15 +13,6 @@ __device__ inline void mask_silent_rank(const Net& net, const Call& call, int pe
   store_relaxed(&net.fabric.report->silenced[peer], call.tag);
 }
 
-__device__ inline void add_to(const Tally& tally, u32 index, u64 amount) {
-  if (tally.address == 0) return;
-  if (tally.element_bytes == 8) {
-    at<u64>(tally.address)[index * tally.stride] += amount;
-  } else {
-    at<u32>(tally.address)[index * tally.stride] += amount;
-  }
-}
-
 class Muster {
  public:
   // `position` orders the ranks' waits: 2 * the low-latency epoch, plus 1 once that call is sent.

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "../../fabric.h"
-#include "../ptx.cuh"
+#include "../objections.cuh"
 
 namespace deep_ep_fast::fabric {
 

@@ -7,13 +7,7 @@
 
 namespace deep_ep_fast::fabric {
 
-constexpr u32 kNoSlot = 0xffffffffu;
 static_assert(kFabricThreads >= kMaxRanks);
-
-__device__ inline void object_to_id(Header& header, u32 slot, u32 topk, i64 id) {
-  header.objection = kBadExpertId;
-  header.details[0] = slot / topk, header.details[1] = slot % topk, header.details[2] = id;
-}
 
 // A greeting's body: the sender's tokens for each rank, then its slots for each of our experts.
 // Writes rank_prefix, and reports the counts. Returns whether some rank has too little room.
@@ -37,6 +31,12 @@ __device__ inline bool sum_counts(const Net& net, const Greeting& greeting, cons
       net.fabric.report->expert_counts[column - net.num_ranks] = total;
     }
   }
+  if (args.most_tokens != 0 && warp_id() == kWarps - 1) {
+    i32 most = 0;
+    net.for_each(net.everyone(),
+                 [&](int peer) { most = max(most, __ldcg(&greeting.header_of(peer)->num_rows)); });
+    *at<i32>(args.most_tokens) = __reduce_max_sync(kAllLanes, most);
+  }
   fence_system();
   return overflows;
 }
@@ -48,12 +48,7 @@ __device__ inline void plan(const Net& net, const PlanArgs& args) {
   if (threadIdx.x == 0) bad_slot = kNoSlot;
   const bool is_live = !__syncthreads_or(warp_id() == 0 && heed_alarms(net.fabric));
 
-  const u32 num_slots = args.topk_idx != 0 ? args.num_tokens * args.topk : 0;
-#pragma unroll 8
-  for (u32 slot = threadIdx.x; slot < num_slots; slot += kFabricThreads) {
-    const i64 expert = id_at(args.topk_idx, args.index_bytes, slot);
-    if (expert < -1 || expert >= args.num_experts) atomicMin(&bad_slot, slot);
-  }
+  if (const u32 found = find_bad_slot(args); found != kNoSlot) atomicMin(&bad_slot, found);
   const u32 num_ranks = net.num_ranks, num_runs = kFabricThreads / num_ranks;
   const u32 run = threadIdx.x / num_ranks, rank = threadIdx.x % num_ranks;
   const u32 length = (args.num_tokens + num_runs - 1) / num_runs, begin = run * length;
@@ -75,11 +70,7 @@ __device__ inline void plan(const Net& net, const PlanArgs& args) {
 
   Greeting greeting(net, args.call);
   const u32 experts_per_rank = args.num_experts / num_ranks;
-  Header header{};
-  header.fixed_rows = args.fixed_rows;
-  if (bad_slot != kNoSlot) {
-    object_to_id(header, bad_slot, args.topk, id_at(args.topk_idx, args.index_bytes, bad_slot));
-  }
+  const Header header = plan_header(args, bad_slot);
   const auto write_counts = [&](int peer, u64 body) {
     const i32* theirs = at<i32>(args.slots_per_expert) + peer * experts_per_rank;
     for (u32 i = lane_id(); i < num_ranks + experts_per_rank; i += 32) {
@@ -91,7 +82,7 @@ __device__ inline void plan(const Net& net, const PlanArgs& args) {
   }
   __syncthreads();
   if (warp_id() == 0) {
-    const Verdict outcome = is_live ? greeting.exchange(0) : Verdict::kFailed;
+    const Verdict outcome = is_live ? greeting.exchange(header.stamp) : Verdict::kFailed;
     if (lane_id() == 0) verdict = outcome;
   }
   __syncthreads();

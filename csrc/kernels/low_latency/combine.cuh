@@ -99,10 +99,8 @@ class Combine {
     sum_other_tokens(step.node, step.args, step.turn, owners);
   }
 
-  // All ones is a NaN in every element type.
   static __device__ void poison(const Step& step) {
-    fill<unsigned short>(step.args.result, u64{step.args.num_tokens} * step.shape.row_bytes, 0xffff,
-                         blockIdx.x * kExchangeThreads + threadIdx.x, gridDim.x * kExchangeThreads);
+    poison_sums(step.args.result, u64{step.args.num_tokens} * step.shape.row_bytes);
   }
 
  private:

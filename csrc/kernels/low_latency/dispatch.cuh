@@ -4,8 +4,8 @@
 
 #include "exchange.cuh"
 #include "fp8.cuh"
-#include "parts.cuh"
 #include "routes.cuh"
+#include "targets.cuh"
 
 namespace deep_ep_fast {
 
@@ -21,8 +21,7 @@ class Dispatch {
   }
 
   static __device__ void prefetch(const Node&, const ExchangeArgs& args) {
-    const u64 offset = u64{blockIdx.x * (kExchangeThreads - 32) + thread_from_back()} * kLineBytes;
-    if (offset < args.num_tokens * token_bytes(args.shape)) prefetch_to_l2(args.x + offset);
+    prefetch_tokens(args, token_bytes(args.shape));
   }
 
   static __device__ void describe(const Step& step, i32) { send_routes(step, expert_words); }
@@ -44,27 +43,7 @@ class Dispatch {
   }
 
   // The counts may be nonsense until the headers are judged, so nothing here depends on them.
-  static __device__ void prepare(const Step& step) {
-    constexpr int kBatch = 4;  // Their loads are in flight together.
-    const u32 num_local = step.shape.experts_per_rank, num_ranks = step.node.num_ranks;
-#pragma unroll 1
-    for (u32 i = thread_from_back(); i < num_local; i += kExchangeThreads) {
-      u32 total = 0;
-#pragma unroll 1
-      for (u32 first = 0; first < num_ranks; first += kBatch) {
-        u32 batch[kBatch];
-        for (u32 j = 0; j < kBatch; ++j) {
-          const u32* counts = counts_from(step, first + j, step.node.rank);
-          batch[j] = step.is_live(first + j) ? __ldcg(counts + i) : 0;
-        }
-        for (u32 j = 0; j < kBatch; ++j) {
-          if (first + j < num_ranks) expert_words[(first + j) * num_local + i] = total;
-          total += batch[j];
-        }
-      }
-      expert_words[step.num_experts() + i] = total;
-    }
-  }
+  static __device__ void prepare(const Step& step) { add_up_counts(step, 0, expert_words); }
 
   static __device__ void receive(const Step& step, i32 num_routes) {
     const ExchangeShape& shape = step.shape;
@@ -101,47 +80,6 @@ class Dispatch {
  private:
   static __device__ u64 token_bytes(const ExchangeShape& shape) {
     return shape.hidden * (shape.element == kFloat32 ? 4 : 2);
-  }
-
-  static __device__ u32 scales_offset(const ExchangeShape& shape) {
-    return (shape.row_bytes + 15) / 16 * 16;
-  }
-
-  // The ranks that get a token, and its place on the lane's.
-  struct Targets {
-    u32 ranks = 0;
-    u64 address;
-
-    __device__ Targets(const Step& step, u32 token, bool is_first_piece) {
-#pragma unroll 1
-      for (u32 k = lane_id(); k < step.shape.topk; k += 32) {
-        const i64 id = step.id_in(token * step.shape.topk + k);
-        if (step.is_expert(id)) ranks |= 1u << step.owner_of(id);
-      }
-      ranks = __reduce_or_sync(kAllLanes, ranks) & step.turn.live;
-      address = is_peer_lane(step.node) ? step.staged_row(step.node.rank, lane_id(), token) : 0;
-      if (is_first_piece && (ranks & lane_bit())) {
-        count_bytes_sent(step.node, step.shape.row_bytes + 4 * step.shape.scale_words);
-      }
-    }
-
-    template <class Store>
-    __device__ void for_each(Store store) const {
-#pragma unroll 1
-      for (u32 left = ranks; left != 0; left &= left - 1)
-        store(from_lane(address, lowest_lane(left)));
-    }
-  };
-
-  static __device__ void send_part(const Step& step, u32 token, u32 part) {
-    const u32 begin = part * step.args.work.part_bytes, bytes = part_length(step.args, part);
-    const u64 source = step.args.x + u64{token} * step.shape.row_bytes + begin;
-    const bool is_aligned = step.shape.row_bytes % 16 == 0;
-    const AlignedPart loaded(source, is_aligned ? bytes : 0);
-    const Targets targets(step, token, part == 0);
-    if (is_aligned)
-      return targets.for_each([&](u64 target) { loaded.store(target + begin, Reuse::kLikely); });
-    copy_unaligned(source, targets.ranks & lane_bit() ? targets.address + begin : 0, bytes);
   }
 
   static __device__ u32 end_channel(const ExchangeArgs& args, u32 first_chunk) {

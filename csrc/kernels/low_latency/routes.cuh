@@ -19,6 +19,30 @@ __device__ inline Route* routes_from(const Step& step, u32 source, u32 target) {
                    source * step.shape.routes_pitch);
 }
 
+// By a block. Each source's counts for our experts begin at `offset`. `sums[source * L + expert]`
+// gets the rows of the sources before that one, and with source R those of all.
+__device__ inline void add_up_counts(const Step& step, u32 offset, u32* sums) {
+  constexpr int kBatch = 4;  // Their loads are in flight together.
+  const u32 num_local = step.shape.experts_per_rank, num_ranks = step.node.num_ranks;
+#pragma unroll 1
+  for (u32 i = thread_from_back(); i < num_local; i += kExchangeThreads) {
+    u32 total = 0;
+#pragma unroll 1
+    for (u32 first = 0; first < num_ranks; first += kBatch) {
+      u32 batch[kBatch];
+      for (u32 j = 0; j < kBatch; ++j) {
+        const u32* counts = counts_from(step, first + j, step.node.rank);
+        batch[j] = step.is_live(first + j) ? __ldcg(counts + offset + i) : 0;
+      }
+      for (u32 j = 0; j < kBatch; ++j) {
+        if (first + j < num_ranks) sums[(first + j) * num_local + i] = total;
+        total += batch[j];
+      }
+    }
+    sums[step.num_experts() + i] = total;
+  }
+}
+
 // Tokens are taken a tile at a time. Each sets its bit in its experts' words, and its place is then
 // the number of bits below. So a token that names an expert twice counts once.
 __device__ inline void send_routes(const Step& step, u32* shared) {
@@ -60,11 +84,8 @@ __device__ inline void send_routes(const Step& step, u32* shared) {
       const u32 expert = id, owner = step.owner_of(expert);
       if (!step.is_live(owner)) continue;
       const u32 place = step.args.work.topk.quotient(slot) - first;
-      u32 row = (expert - owner * shape.experts_per_rank) * shape.max_tokens + counts[expert];
-#pragma unroll 1
-      for (u32 word = 0; word < place / 32; ++word)
-        row += __popc(bits[word * num_experts + expert]);
-      row += __popc(bits[place / 32 * num_experts + expert] & ((1u << place % 32) - 1));
+      const u32 row = (expert - owner * shape.experts_per_rank) * shape.max_tokens +
+                      counts[expert] + bits_before(bits + expert, num_experts, place);
       routes_from(step, rank, owner)[atomicAdd(&num_routes[owner], 1)] = {slot, row};
     }
     __syncthreads();

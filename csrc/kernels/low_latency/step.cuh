@@ -2,11 +2,11 @@
 #pragma once
 
 #include "../handshake.cuh"
+#include "../tensors.cuh"
 
 namespace deep_ep_fast {
 
 constexpr u32 kExchangeWarps = kExchangeThreads / 32;
-constexpr u32 kNoSlot = 0xffffffffu;
 
 // A slot of topk_idx, numbered token * K + k, and a row of its expert.
 struct alignas(8) Route {
@@ -59,9 +59,7 @@ struct Step {
   __device__ u32 rows_per_expert() const { return shape.max_tokens * node.num_ranks; }
   __device__ u32 num_rows() const { return rows_per_expert() * shape.experts_per_rank; }
 
-  __device__ i64 id_in(u32 slot) const {
-    return args.index_bytes == 8 ? at<i64>(args.topk_idx)[slot] : at<i32>(args.topk_idx)[slot];
-  }
+  __device__ i64 id_in(u32 slot) const { return id_at(args.topk_idx, args.index_bytes, slot); }
 
   __device__ bool is_expert(i64 id) const { return static_cast<u64>(id) < num_experts(); }
 
@@ -86,15 +84,6 @@ struct Step {
     peer_region->control.inbox.headers[slot()][node.rank] = header;
   }
 };
-
-__device__ inline void add_to(const Tally& tally, u32 index, u64 amount) {
-  if (tally.address == 0) return;
-  if (tally.element_bytes == 8) {
-    at<u64>(tally.address)[index * tally.stride] += amount;
-  } else {
-    at<u32>(tally.address)[index * tally.stride] += amount;
-  }
-}
 
 // The first warp has the serial work, so other work is dealt out from the last thread.
 __device__ inline u32 thread_from_back() { return kExchangeThreads - 1 - threadIdx.x; }

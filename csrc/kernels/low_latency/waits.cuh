@@ -72,8 +72,10 @@ __device__ inline void join_handshake_if_awaited(const Node& node, const Exchang
   const auto handshake = Handshake::heeding_masks(node, args.call, is_partial);
   // Its earlier kernels had ended when it opened, so the counter must be read after that flag.
   // A replay may overlap a throughput call, which then proves nothing.
+  const Header& header = handshake.header_of(lane_id());
   const bool is_elsewhere = (peers & lane_bit()) && handshake.has_opened() &&
-                            (!args.is_captured || handshake.header_of(lane_id()).is_low_latency) &&
+                            (!args.is_captured || header.is_low_latency ||
+                             (!args.call.is_low_latency && header.objection == kRefused)) &&
                             is_short_of(load_acquire(counter), target);
   if (!any_lane(is_elsewhere)) return;
   u32* has_joined = &handshake.control.inbox.has_joined_handshake;

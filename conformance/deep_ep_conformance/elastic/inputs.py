@@ -1,0 +1,90 @@
+"""The tensors of `ElasticBuffer` steps, on the CPU. Any process can make any rank's."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..cases import ELASTIC_COMBINE, ELASTIC_DISPATCH, Case, Step
+from ..values import Inputs, expert_ids, numbers, rows_to_move
+
+
+class Extent(NamedTuple):
+    """Which rows of a dispatch's result on one rank are specified."""
+
+    num_arriving: int  # Tokens.
+    num_rows: int
+    filled: Tensor  # The numbers of the rows that hold a token,
+    with_gaps: Tensor  # and of the gaps between experts too.
+
+
+class CaseInputs:
+    def __init__(self, case: Case) -> None:
+        self._case = case
+        self._ids = {
+            index: self._route(index, step)
+            for index, step in enumerate(case.steps)
+            if step.operation == ELASTIC_DISPATCH
+        }
+
+    def source(self, index: int) -> int:
+        return index if index in self._ids else self._case.steps[index].source
+
+    def extent(self, index: int, rank: int) -> Extent:
+        source, num_ranks = self.source(index), self._case.num_ranks
+        step = self._case.steps[source]
+        num_local, alignment = step.experts_per_rank, step.expert_alignment
+        ids = np.concatenate(self._ids[source])
+        is_ours = ids // num_local == rank
+        num_arriving, room = int(is_ours.any(1).sum()), num_ranks * step.token_limits[rank]
+        if not step.expands:
+            rows = torch.arange(num_arriving)
+            return Extent(num_arriving, num_arriving if step.syncs else room, rows, rows)
+        counts = np.bincount(ids[is_ours] % num_local, minlength=num_local)
+        sizes = counts + -counts % alignment
+        filled = np.arange(counts.sum()) + np.repeat(
+            sizes.cumsum() - sizes - counts.cumsum() + counts, counts
+        )
+        room = room * min(step.topk, num_local) + (alignment - 1) * num_local
+        num_rows = int(sizes.sum()) if step.syncs else room + -room % alignment
+        return Extent(num_arriving, num_rows, torch.from_numpy(filled), torch.arange(sizes.sum()))
+
+    def of(self, index: int, rank: int) -> Inputs:
+        step, source = self._case.steps[index], self._case.steps[self.source(index)]
+        random, num_tokens = (
+            np.random.default_rng([self._case.seed, index, rank]),
+            source.num_tokens[rank],
+        )
+        if step.operation != ELASTIC_COMBINE:
+            inputs = rows_to_move(random, step, num_tokens)
+            if step.operation == ELASTIC_DISPATCH:
+                inputs.topk_idx = torch.from_numpy(self._ids[index][rank].astype(step.index_type))
+            if step.has_weights:
+                inputs.weights = numbers(random, num_tokens, source.topk, "float32")
+            return inputs
+
+        _, num_rows, filled, _ = self.extent(index, rank)
+
+        def padded(width: int, type_name: str) -> Tensor:
+            """Padding must never reach a sum."""
+            values = numbers(random, len(filled), width, type_name)
+            return values.new_full((num_rows, width), torch.nan).index_copy_(0, filled, values)
+
+        inputs = Inputs(padded(step.hidden, step.row_type))
+        if step.has_weights:  # A column, if there is one for each row.
+            inputs.weights = padded(1 if source.expands else source.topk, "float32")
+        for _ in range(step.num_biases):
+            inputs.biases.append(numbers(random, num_tokens, step.hidden, step.row_type))
+        return inputs
+
+    def _route(self, index: int, step: Step) -> list[np.ndarray]:
+        num_ranks = self._case.num_ranks
+        random = np.random.default_rng([self._case.seed, index, num_ranks])
+        favourite = random.integers(num_ranks * step.experts_per_rank)
+        routes = [
+            expert_ids(random, step, count, num_ranks, favourite) for count in step.num_tokens
+        ]
+        for ids in routes if step.expands else ():  # Which refuses a repeated expert.
+            ids[np.tril(ids[:, :, None] == ids[:, None, :], -1).any(2)] = -1
+        return routes

@@ -1,0 +1,103 @@
+// Writes what an ElasticBuffer's dispatch returns beside the rows, whichever way they have come.
+// A captured plan holds anything until it is replayed, so no entry is trusted to be in bounds.
+#pragma once
+
+#include "../../slots.h"
+#include "../copy.cuh"
+#include "../tensors.cuh"
+
+namespace deep_ep_fast {
+
+__device__ inline u32 aligned(const SlotArgs& args, u32 rows) {
+  return args.alignment == 1 ? rows : (rows + args.alignment - 1) / args.alignment * args.alignment;
+}
+
+// One warp: where each expert's rows would begin if they were expanded.
+__device__ inline void find_starts(const SlotArgs& args, const u32* counts, u32* starts) {
+  u32 before = 0;
+#pragma unroll 1
+  for (u32 expert = lane_id(); expert - lane_id() < args.experts_per_rank; expert += 32) {
+    const bool exists = expert < args.experts_per_rank;
+    const u32 size = exists ? aligned(args, counts[expert]) : 0, end = before + running_sum(size);
+    if (exists) starts[expert] = end - size;
+    before = from_lane(end, 31);
+  }
+}
+
+__device__ inline void write_expert(const SlotArgs& args, u32 expert, u32 start, u32 count) {
+  at<u32>(args.routes.ends)[expert] = start + count;
+  at<u32>(args.summary.counts)[expert] = count;
+  at<u32>(args.summary.expert_sums)[expert] =
+      start + (args.is_expanded ? count : aligned(args, count));
+  add_to(args.received, expert, count);
+}
+
+// `token` is -1 in the padding.
+__device__ inline void write_origin(const SlotArgs& args, u32 row, u32 source, i32 token,
+                                    u32 most_tokens) {
+  i32* metadata = at<i32>(args.summary.metadata) + u64{row} * (2 + args.topk);
+  at<i32>(args.routes.tokens)[row] = token;
+  metadata[0] = token < 0 ? -1 : source * most_tokens + token;
+  metadata[1] = token < 0 ? -1 : source;
+}
+
+// A slot's *place* is its local expert, or if expanded its row. It is -1 for another rank's.
+__device__ inline void write_route(const SlotArgs& args, u32 row, u32 k, i32 place) {
+  at<i32>(args.routes.slots)[u64{row} * args.topk + k] = place;
+  at<i32>(args.summary.metadata)[u64{row} * (2 + args.topk) + 2 + k] =
+      args.is_expanded ? place : -1;
+}
+
+__device__ inline void write_id_and_weight(const SlotArgs& args, u64 slot, i32 place, u32 weight) {
+  u32* const weights = at<u32>(args.results[kWeights]);
+  if (!args.is_expanded) {
+    set_id(args.results[kIds], args.index_bytes, slot, place);
+    if (weights != nullptr) weights[slot] = weight;
+  } else if (weights != nullptr && u32(place) < args.num_rows) {
+    weights[place] = weight;
+  }
+}
+
+template <class Unit>
+__device__ inline void write_scales_in(const SlotArgs& args, u64 source, u32 row, u32 per_scale) {
+  const u64 row_step = args.scales_pitch == 0 ? args.num_scales : 1;
+  const u64 column_step = args.scales_pitch == 0 ? 1 : args.scales_pitch;
+#pragma unroll 2
+  for (u32 i = lane_id(); i < args.num_scales * per_scale; i += 32) {
+    const u64 scale = row * row_step + i / per_scale * column_step;
+    at<Unit>(args.results[kScales])[scale * per_scale + i % per_scale] =
+        source != 0 ? __ldcg(at<Unit>(source) + i) : 0;
+  }
+}
+
+__device__ __noinline__ void write_unusual_scales(const SlotArgs& args, u64 source, u32 row) {
+  write_scales_in<unsigned char>(args, source, row, args.scale_bytes);
+}
+
+// One warp: the scales of one row of the result. Zeros, if there is no source.
+__device__ inline void write_scales(const SlotArgs& args, u64 source, u32 row) {
+  if (args.results[kScales] == 0) return;
+  if (args.scale_bytes != 4) return write_unusual_scales(args, source, row);
+  write_scales_in<u32>(args, source, row, 1);
+}
+
+// By all warps of the grid. An expert's gap runs from its end to the next multiple of the
+// alignment.
+__device__ __noinline__ void zero_gaps(const SlotArgs& args, const u32* starts, const u32* counts) {
+  for (u32 expert = blockIdx.x; expert < args.experts_per_rank; expert += gridDim.x) {
+    const u32 end = starts[expert] + (counts != nullptr ? counts[expert] : 0);
+    for (u32 row = end + warp_id(); row < min(aligned(args, end), args.num_rows);
+         row += blockDim.x / 32) {
+      const u64 target = args.results[kRows] + u64{row} * args.row_bytes;
+      if (args.row_bytes % 16 == 0) {
+        fill(target, args.row_bytes, uint4{}, lane_id(), 32);
+      } else {
+        fill<char>(target, args.row_bytes, 0, lane_id(), 32);
+      }
+      write_scales(args, 0, row);
+      if (lane_id() == 0) write_id_and_weight(args, 0, row, 0);
+    }
+  }
+}
+
+}  // namespace deep_ep_fast
