@@ -31,5 +31,5 @@ format: .venv/installed
 # Kernels are read from csrc/ when they are compiled. Only the host module needs a new build.
 .venv/installed: pyproject.toml constraints.txt CMakeLists.txt $(wildcard csrc/*.h csrc/host/*)
 	test -d .venv || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[cu13,dev]"
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[cu13,dev,clients]"
 	touch $@

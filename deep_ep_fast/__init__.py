@@ -12,12 +12,14 @@ from deep_ep_reference import (
     RankMismatch,
 )
 
+from .alias import install_alias
 from .api.buffer import Buffer
 from .api.config import Config
 from .api.elastic import ElasticBuffer
 from .api.elastic_handle import EPHandle
 from .api.events import EventHandle, EventOverlap
 from .api.handle import Handle, LowLatencyHandle
+from .layer.expert_parallel import ExpertParallel, Route
 
 topk_idx_t = torch.int64
 
@@ -33,9 +35,12 @@ __all__ = [
     "ElasticBuffer",
     "EventHandle",
     "EventOverlap",
+    "ExpertParallel",
     "Handle",
     "LowLatencyHandle",
     "PeerTimeout",
     "RankMismatch",
+    "Route",
+    "install_alias",
     "topk_idx_t",
 ]

@@ -47,10 +47,17 @@ def _call_body(rank, test, *arguments):
     test.__wrapped__(rank, *arguments)
 
 
+def options_for(rank):
+    """On a GPU these demand the fast path, so that a fallback cannot pass for it."""
+    return {"backend": "fast" if rank.device.type == "cuda" else "reference", "timeout": TIMEOUT}
+
+
 def new_buffer(rank, *arguments, **options):
-    """On a GPU this demands the fast path, so that a fallback cannot pass for it."""
-    backend = "fast" if rank.device.type == "cuda" else "reference"
-    return ep.Buffer(rank.group, *arguments, **{"backend": backend, "timeout": TIMEOUT, **options})
+    return ep.Buffer(rank.group, *arguments, **options_for(rank) | options)
+
+
+def new_elastic_buffer(rank, *arguments, **options):
+    return ep.ElasticBuffer(rank.group, *arguments, **options_for(rank) | options)
 
 
 class Batch:

@@ -4,14 +4,6 @@ namespace deep_ep_fast {
 
 using cu::driver;
 
-void launch_now(const Kernel& kernel, Grid grid, void** parameters, cu::Handle stream) {
-  const cu::LaunchAttribute early{cu::kProgrammaticStreamSerialization, 1, {}};
-  const cu::LaunchConfig config{
-      {grid.blocks, 1, 1}, {grid.threads, 1, 1}, grid.shared_bytes, stream, &early,
-      grid.starts_early};
-  driver().launch(&config, kernel.function, parameters, nullptr);
-}
-
 void KernelOrder::create() {
   for (cu::Handle* event : {&mark_, &capture_mark_, &scratch_event_}) {
     driver().create_event(event, cu::kEventWithoutTiming);
@@ -52,7 +44,11 @@ void KernelOrder::launch(const Kernel& kernel, Grid grid, void** parameters, cu:
     driver().stream_wait(stream, mark_, flags);
   }
 
-  launch_now(kernel, grid, parameters, stream);
+  const cu::LaunchAttribute early{cu::kProgrammaticStreamSerialization, 1, {}};
+  const cu::LaunchConfig config{
+      {grid.blocks, 1, 1}, {grid.threads, 1, 1}, grid.shared_bytes, stream, &early,
+      grid.starts_early};
+  driver().launch(&config, kernel.function, parameters, nullptr);
 
   if (uses_mark) driver().record_event(mark_, stream, flags);
   if (capture == 0) {

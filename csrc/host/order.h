@@ -15,8 +15,6 @@ struct Grid {
   bool starts_early = false;  // The kernel itself waits for the one before it.
 };
 
-void launch_now(const Kernel& kernel, Grid grid, void** parameters, cu::Handle stream);
-
 // How a graph's replays are ordered against this rank's other kernels.
 enum class Replays {
   kOrdered,      // By two event nodes for each kernel.

@@ -66,13 +66,13 @@ class Queue {
   // For modules that another library has been told of.
   void never_unload() { modules_.clear(); }
 
-  // For a kernel that takes a Group. It touches nothing shared, so it keeps to no order but that of
-  // `stream`.
+  // For a kernel that takes a Group. It runs on `stream` itself.
   void launch_local(const Kernel& kernel, Grid grid, SlotArgs& args, u64 stream) {
     check_not_released();
     const cu::ContextScope scope(context_);
     void* parameters[] = {&group_, &args};
-    launch_now(kernel, grid, parameters, reinterpret_cast<cu::Handle>(stream));
+    const auto on = reinterpret_cast<cu::Handle>(stream);
+    order_.launch(kernel, grid, parameters, on, KernelOrder::capture_of(on), Replays::kOrdered);
   }
 
   // Makes `stream` wait for what our own holds.

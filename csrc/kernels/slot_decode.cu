@@ -4,4 +4,9 @@
 #include "slots/decode/dispatch.cuh"
 
 KERNEL(decode_dispatch, kExchangeThreads, SlotExchangeArgs) { exchange<SlotDispatch>(node, args); }
-KERNEL(decode_combine, kExchangeThreads, SlotExchangeArgs) { exchange<SlotCombine>(node, args); }
+KERNEL(decode_combine, kExchangeThreads, SlotExchangeArgs) {
+  exchange<SlotCombine<true>>(node, args);
+}
+KERNEL(decode_any_combine, kExchangeThreads, SlotExchangeArgs) {
+  exchange<SlotCombine<false>>(node, args);
+}

@@ -169,6 +169,8 @@ class ElasticBuffer(Member):
                     cumulative_local_expert_recv_stats,
                     form.num_experts // self.num_ranks,
                 )
+                if tally is not None:
+                    checks.seen.append(tally)
                 used_sms = self._declare(operation, payload, form, num_sms)
                 delivery = operation.dispatch_slots(form, payload, style, tally)
             received = delivery.received

@@ -38,6 +38,13 @@ class EPHandle:
         self.psum_num_recv_tokens_per_expert = summary.expert_sums
         self.recv_src_metadata = summary.metadata
 
+    @classmethod
+    def _following(cls, routes: SlotPlan, asked_sms: int) -> "EPHandle":
+        """One that only a buffer reads, and so has no attributes."""
+        handle = cls.__new__(cls)
+        handle._routes, handle._asked_sms = routes, asked_sms
+        return handle
+
     @cached_property
     def dst_buffer_slot_idx(self) -> Tensor:
         """[T, R]: each token's place among those sent to each rank, or -1."""

@@ -1,5 +1,7 @@
 """`Buffer`'s low-latency mode. docs/low-latency.md is its manual."""
 
+from collections.abc import Collection
+
 import torch
 from torch import Tensor
 
@@ -43,6 +45,7 @@ class LowLatencyMode(Member):
         use_ue8m0: bool = False,
         async_finish: bool = False,
         return_recv_hook: bool = False,
+        **unknown: object,
     ) -> tuple[Tensor | tuple[Tensor, Tensor], Tensor, LowLatencyHandle, EventOverlap, Hook | None]:
         """Give each token to each of its experts.
 
@@ -52,7 +55,12 @@ class LowLatencyMode(Member):
         session, max_tokens = self._session, num_max_dispatch_tokens_per_rank
         cast_flags = use_fp8, round_scale, use_ue8m0
         counted, waited = cumulative_local_expert_recv_stats, dispatch_wait_recv_cost_stats
-        if counted is None and waited is None and not async_finish and self._takes_shortcuts:
+        if (
+            counted is None
+            and waited is None
+            and not (async_finish or unknown)
+            and self._takes_shortcuts
+        ):
             returned = shortcut.dispatch(
                 session,
                 x,
@@ -68,6 +76,7 @@ class LowLatencyMode(Member):
                 return returned
 
         with LowLatencyOperation(session, LOW_LATENCY_DISPATCH, self._policy) as operation:
+            _refuse(unknown)
             device = operation.begin("x", x, async_finish)
             backend = operation.backend
             tensor_on(device, "x", x)
@@ -117,13 +126,14 @@ class LowLatencyMode(Member):
         return_recv_hook: bool = False,
         out: Tensor | None = None,
         combine_wait_recv_cost_stats: Tensor | None = None,
+        **unknown: object,
     ) -> tuple[Tensor, EventOverlap, Hook | None]:
         """Sum for each token, in slot order, its weights times the rows of its experts.
 
         `use_logfmt` has no effect: rows always travel exactly.
         """
         session, waited = self._session, combine_wait_recv_cost_stats
-        if waited is None and not (async_finish or zero_copy) and self._takes_shortcuts:
+        if waited is None and not (async_finish or zero_copy or unknown) and self._takes_shortcuts:
             returned = shortcut.combine(
                 session, x, topk_idx, topk_weights, handle, out, return_recv_hook, self._policy
             )
@@ -132,6 +142,7 @@ class LowLatencyMode(Member):
                 return returned
 
         with LowLatencyOperation(session, LOW_LATENCY_COMBINE, self._policy) as operation:
+            _refuse(unknown)
             _check_handle(handle, session)
             if handle.pending is not None and handle.pending.receive is not None:
                 raise ArgumentError("the handle's dispatch has not received. Call its hook first.")
@@ -247,6 +258,15 @@ class LowLatencyMode(Member):
                 "which then follow it."
             )
         return self._session
+
+
+def _refuse(unknown: Collection[str]) -> None:
+    """Forks of DeepEP have added arguments, and ignoring one could give wrong results."""
+    if unknown:
+        raise ArgumentError(
+            f"there is no argument {', '.join(map(repr, unknown))}. Only forks of DeepEP have it: "
+            "turn off the framework's option that passes it."
+        )
 
 
 def _check_handle(handle: object, session: Session) -> None:

@@ -1,5 +1,6 @@
 """The commands and their options."""
 
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -7,6 +8,7 @@ import typer
 
 from deep_ep_reference import EPError
 
+from .. import alias
 from ..diagnosis import dumps, offline
 from . import demo, launchers, ranks
 from .doctor import examination
@@ -17,6 +19,22 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 @app.callback()
 def main() -> None:
     """Mixture-of-experts dispatch and combine: fast, exact, and it never hangs."""
+
+
+@app.command("run", context_settings={"allow_interspersed_args": False})
+def run_with_alias(command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...")]) -> None:
+    """Run a command in which `import deep_ep` gives this library, in its child processes too."""
+    try:
+        os.execvpe(command[0], command, alias.with_alias(os.environ))
+    except OSError as error:
+        typer.echo(f"Cannot run {command[0]}: {error.strerror}.", err=True)
+        raise typer.Exit(127 if isinstance(error, FileNotFoundError) else 126) from None
+
+
+@app.command("alias-path")
+def print_alias_path() -> None:
+    """Print the folder that makes `import deep_ep` give this library, if it leads PYTHONPATH."""
+    typer.echo(alias.FOLDER)
 
 
 @app.command("demo")

@@ -33,7 +33,7 @@ PROGRAMS = {  # Source files, and their kernels.
         *("describe_slots", "count_slots", "number_slots", "arrange_slots"),
         *("sum_expanded", "address_returns", "index_returns", "sum_returns"),
     ),
-    "slot_decode": ("decode_dispatch", "decode_combine"),
+    "slot_decode": ("decode_dispatch", "decode_combine", "decode_any_combine"),
 }
 OLDEST_ARCHITECTURE = 80
 # Stated in full, since exact sums depend on them. CuPy's own RawModule would flush denormals.

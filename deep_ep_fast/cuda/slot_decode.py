@@ -107,6 +107,8 @@ class SlotDecode:
         native = _native.ExchangeShape([0] * 7, element, 0)
         _, native.max_tokens, native.hidden, native.experts_per_rank, native.topk = shape
         memory.place(native, layout)
+        is_usual = agreed.row_type is torch.bfloat16 and layout.row_bytes % 16 == 0
+        kernel = "decode_combine" if is_usual else "decode_any_combine"
         blocks = min(
             geometry.max_blocks if call.may_use_all_sms else call.num_sms, geometry.max_blocks
         )
@@ -114,7 +116,7 @@ class SlotDecode:
             self._prepared.clear()
         exchange = self._prepared[call] = _native.Exchange(
             self._launcher.endpoint,
-            self._launcher.kernels["decode_combine" if is_combine else "decode_dispatch"],
+            self._launcher.kernels[kernel if is_combine else "decode_dispatch"],
             describe(call, 0),
             native,
             blocks,

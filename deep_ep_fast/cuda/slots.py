@@ -1,6 +1,7 @@
 """An `ElasticBuffer`'s calls at any size and topology: local kernels around a backend's steps.
 
-Those kernels run on the current stream, which is made to wait for each step.
+Those kernels run on the current stream, which is made to wait for each step. Until then, no tensor
+that a step touches may be freed.
 """
 
 from collections.abc import Sequence
@@ -41,8 +42,6 @@ class Slots:
         assert topk_idx is not None
         num_ranks, num_tokens = self._topology.num_ranks, rows.shape[0]
         num_local = form.num_experts // num_ranks
-        # It runs on the communication stream, beside the next kernel.
-        _, _, per_expert, in_rank = self._backend.layout(topk_idx, form.num_experts)
 
         sent, note_words = tensors.sent(topk_idx), 1 + form.topk * (1 if weights is None else 2)
         notes = RowType((note_words,), torch.float32).allocate(num_tokens, self._device)
@@ -52,13 +51,19 @@ class Slots:
         args.given, args.notes, args.note_words = addresses(payload), notes.data_ptr(), note_words
         self._launch("describe_slots", call, args)
 
+        layout = self._backend.layout(topk_idx, form.num_experts)
         scratch = tensors.ints(1 + self._blocks(call) * num_local)
         plan_args = _native.PlanArgs()
         plan_args.refuses_repeats, plan_args.max_tokens = form.is_expanded, form.max_tokens
         plan_args.most_tokens = scratch.data_ptr()
         num_compact, num_rows = form.fixed_rows(num_ranks)
         # Room for no rows would mean that they are counted.
-        routing = Routing(in_rank, per_expert, topk_idx, max(num_compact, 1) * form.is_fixed)
+        routing = Routing(
+            layout.is_token_in_rank,
+            layout.slots_per_expert,
+            topk_idx,
+            max(num_compact, 1) * form.is_fixed,
+        )
         plan, counts, compact = self._backend.dispatch(
             call, routing, Payload(rows, scales, None, notes), plan_args
         )

@@ -10,7 +10,8 @@ __device__ inline void spread_row(const SlotArgs& args, WarpBuffer& buffer, u32 
   const u64 scales = args.given[kScales] + u64{row} * args.num_scales * args.scale_bytes;
   if (!args.is_expanded) return write_scales(args, scales, row);
   for (u32 k = lane_id(); k - lane_id() < args.topk; k += 32) {
-    const u32 place = k < args.topk ? at<u32>(args.routes.slots)[u64{row} * args.topk + k] : -1;
+    const u32 place =
+        k < args.topk ? at<u32>(args.routes.slots)[u64{row} * args.topk + k] : kNoSlot;
     const u32 places = ballot(place < args.num_rows);
     if (places == 0) continue;
     const u64 target =

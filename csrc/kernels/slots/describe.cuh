@@ -37,7 +37,7 @@ __device__ inline void describe_slots(const Group& group, const SlotArgs& args) 
     i16 places[kMaxTopk];
     for (u32 k = 0; k < topk; ++k) {
       const i32 expert = expert_in(token * topk + k);
-      places[k] = expert < 0 ? -1 : u32(expert) / args.experts_per_rank;
+      places[k] = expert < 0 ? -1 : expert / i32(args.experts_per_rank);
     }
     *note_of(args, token) = 1 + token;
     i32* const order = at<i32>(args.routes.orders) + token * topk;

@@ -24,7 +24,7 @@ __device__ inline u32* counts_of_block(const SlotArgs& args, u32 block) {
 // -1 if the slot is empty or another rank's.
 __device__ inline i32 local_expert(const Group& group, const SlotArgs& args, u32 row, u32 k) {
   const u32 local = note_of(args, row)[1 + k] - 1 - group.rank * args.experts_per_rank;
-  return local < args.experts_per_rank ? local : -1;
+  return local < args.experts_per_rank ? i32(local) : -1;
 }
 
 // Calls `visit(row, k)` in some thread of the block, for each slot of these rows.
@@ -82,10 +82,9 @@ __device__ inline void expand_run(const Group& group, const SlotArgs& args, u32*
     });
     __syncthreads();
     for_each_slot(args, first, end, [&](u32 row, u32 k) {
-      const i32 expert = local_expert(group, args, row, k);
-      write_route(
-          args, row, k,
-          expert < 0 ? -1 : next[expert] + bits_before(bits + expert, num_local, row - first));
+      i32 place = local_expert(group, args, row, k);
+      if (place >= 0) place = next[place] + bits_before(bits + place, num_local, row - first);
+      write_route(args, row, k, place);
     });
     __syncthreads();
     for (u32 expert = threadIdx.x; expert < num_local; expert += kSlotThreads) {
@@ -125,7 +124,7 @@ __device__ inline void number_slots(const Group& group, const SlotArgs& args) {
   const Run run(args);
   const u32 most_tokens = *at<u32>(args.scratch);
   for (u32 row = run.begin + threadIdx.x; row < run.end; row += kSlotThreads) {
-    const i32 token = has_arrived ? *note_of(args, row) - 1 : -1;
+    const i32 token = has_arrived ? i32(*note_of(args, row) - 1) : -1;
     write_origin(args, row, source_of(group, args, row), token, most_tokens);
   }
   if (args.is_expanded && has_arrived) return expand_run(group, args, next, totals);

@@ -37,8 +37,8 @@ __device__ inline void write_origin(const SlotArgs& args, u32 row, u32 source, i
                                     u32 most_tokens) {
   i32* metadata = at<i32>(args.summary.metadata) + u64{row} * (2 + args.topk);
   at<i32>(args.routes.tokens)[row] = token;
-  metadata[0] = token < 0 ? -1 : source * most_tokens + token;
-  metadata[1] = token < 0 ? -1 : source;
+  metadata[0] = token < 0 ? -1 : i32(source * most_tokens) + token;
+  metadata[1] = token < 0 ? -1 : i32(source);
 }
 
 // A slot's *place* is its local expert, or if expanded its row. It is -1 for another rank's.

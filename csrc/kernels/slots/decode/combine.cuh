@@ -7,27 +7,14 @@
 
 namespace deep_ep_fast {
 
-class SlotCombine {
+__device__ inline u32 weight_bytes(const SlotArgs& args) {
+  return args.results[kWeights] != 0 || args.given[kWeights] != 0 ? 4 * args.topk : 0;
+}
+
+// A row is cut into chunks of a Unit for each lane. A warp takes consecutive ones.
+template <class Element, class Unit>
+class SlotSums {
  public:
-  static __device__ i32 planned_routes(const Node& node, const ExchangeArgs& args) {
-    if (!is_peer_lane(node)) return -1;
-    const u32* through =
-        at<u32>(slots_of(args).routes.rank_prefix) + lane_id() * node.num_ranks + node.rank;
-    return min(*through - (lane_id() == 0 ? 0 : through[-node.num_ranks]), args.shape.max_tokens);
-  }
-
-  static __device__ u32 num_shares(const Node&, const ExchangeArgs& args, i32 num_rows) {
-    return shares_for(__reduce_add_sync(kAllLanes, max(num_rows, 0)) * args.work.items.value);
-  }
-
-  static __device__ void prefetch(const Node&, const ExchangeArgs&) {}
-
-  static __device__ void describe(const Step& step, i32 num_rows) {
-    if (warp_id() != 0) return;
-    const u64 stamp = *at<u64>(slots_of(step.args).routes.stamp);
-    publish_to_all(step, stamp, num_rows, kNoSlot, stamp != 0);
-  }
-
   static __device__ void send(const Step& step, i32 num_rows, Worker worker) {
     const Sources sources(num_rows);
     const u32 num_chunks = sources.total * step.args.work.items.value;
@@ -38,39 +25,24 @@ class SlotCombine {
                   });
   }
 
-  static __device__ void prepare(const Step&) {}
-
-  static __device__ void receive(const Step& step, i32) {
+  static __device__ void receive(const Step& step) {
     const ExchangeWork& work = step.args.work;
     const u32 first = Worker(blockIdx.x, gridDim.x).index * work.run;
     for_each_span(step, first, min(first + work.run, work.num_items),
                   [&](u32 token, u32 begin, u32 bytes) { sum_span(step, token, begin, bytes); });
   }
 
-  static __device__ void poison(const Step& step) {
-    const SlotArgs& args = slots_of(step.args);
-    poison_sums(args.results[kRows], u64{args.num_tokens} * args.row_bytes);
-    poison_sums(args.results[kWeights], u64{args.num_tokens} * weight_bytes(args));
-  }
-
  private:
-  static __device__ u32 weight_bytes(const SlotArgs& args) {
-    return args.results[kWeights] != 0 || args.given[kWeights] != 0 ? 4 * args.topk : 0;
-  }
-
-  // A warp takes consecutive chunks, and those of one row together: `visit(row, begin, bytes)`.
+  // The chunks of one row are visited together: `visit(row, begin, bytes)`.
   template <class Visit>
   static __device__ void for_each_span(const Step& step, u32 first, u32 end, Visit visit) {
+    constexpr u32 kChunkBytes = 32 * sizeof(Unit);
     const Divisor& per_row = step.args.work.items;
-    const u32 row_bytes = step.shape.row_bytes;
-    const u32 chunk_bytes = 32 * (row_bytes % 16 == 0              ? 16
-                                  : step.shape.element == kFloat32 ? 4
-                                                                   : 2);
 #pragma unroll 1
     while (first < end) {
       const u32 chunk = per_row.remainder(first), count = min(per_row.value - chunk, end - first);
-      const u32 begin = chunk * chunk_bytes;
-      visit(per_row.quotient(first), begin, min(count * chunk_bytes, row_bytes - begin));
+      const u32 begin = chunk * kChunkBytes;
+      visit(per_row.quotient(first), begin, min(count * kChunkBytes, step.shape.row_bytes - begin));
       first += count;
     }
   }
@@ -95,9 +67,9 @@ class SlotCombine {
       const u32 slot = lowest_lane(left);
       const u64 target = step.staged_row(step.node.rank, source, token * args.topk + slot);
       if (args.is_expanded && returned != own) {
-        sum(args, term, {target + begin, {}}, bytes);
-      } else {
-        copy(args, from_lane(term, slot), target + begin, bytes);
+        sum_plain<Element, Unit>(term, {target + begin, {}}, bytes);
+      } else {  // One term needs no sum of its own: the token's sum starts from zero too.
+        copy_units<Unit, kLoadsInFlight>(from_lane(term, slot), k == 0 ? target + begin : 0, bytes);
       }
       if (k < num_weights) {
         at<u32>(target + scales_offset(step.shape))[k] =
@@ -113,44 +85,72 @@ class SlotCombine {
     const SlotArgs& args = slots_of(step.args);
     const u32 slot = token * args.topk + lane_id();
     const i32 id = lane_id() < args.topk ? at<i32>(args.routes.sent_ids)[slot] : -1;
-    const i32 owner = step.is_expert(id) ? step.owner_of(id) : -1;
+    const i32 owner = step.is_expert(id) ? i32(step.owner_of(id)) : -1;
     const bool is_last = __match_any_sync(kAllLanes, owner) >> lane_id() == 1;
     const bool is_term = owner >= 0 && (is_last || args.returns_each_slot);
     const u64 term = step.staged_row(0, step.node.rank, slot);
     const SumTarget whole{args.results[kRows], {args.biases[0], args.biases[1]}};
-    sum(args, is_term ? term + begin : 0, whole + (u64{token} * args.row_bytes + begin), bytes);
-    if (begin == 0 && weight_bytes(args) != 0) {
-      sum_unusual(kFloat32, false, is_term ? term + scales_offset(step.shape) : 0,
-                  {args.results[kWeights] + token * weight_bytes(args), {}}, weight_bytes(args));
-    }
+    sum_plain<Element, Unit>(is_term ? term + begin : 0,
+                             whole + (u64{token} * args.row_bytes + begin), bytes);
+    if (begin != 0) return;
+    sum_plain<Float32, u32>(is_term ? term + scales_offset(step.shape) : 0,
+                            {args.results[kWeights] + token * weight_bytes(args), {}},
+                            weight_bytes(args));
+  }
+};
+
+// Aligned BF16 rows have a kernel of their own, which keeps its code short.
+template <bool kIsUsual>
+class SlotCombine {
+ public:
+  static __device__ i32 planned_routes(const Node& node, const ExchangeArgs& args) {
+    if (!is_peer_lane(node)) return -1;
+    const u32* through =
+        at<u32>(slots_of(args).routes.rank_prefix) + lane_id() * node.num_ranks + node.rank;
+    return min(*through - (lane_id() == 0 ? 0 : through[-node.num_ranks]), args.shape.max_tokens);
   }
 
-  // One term needs no sum of its own: the token's sum starts from zero too.
-  static __device__ void copy(const SlotArgs& args, u64 source, u64 target, u32 bytes) {
-    constexpr u32 kPartBytes = kLoadsInFlight * 32 * 16;
-    if (args.row_bytes % 16 != 0) return copy_unaligned(source, lane_id() == 0 ? target : 0, bytes);
-#pragma unroll 1
-    for (u32 done = 0; done < bytes; done += kPartBytes) {
-      AlignedPart(source + done, bytes - done).store(target + done, Reuse::kLikely);
-    }
+  static __device__ u32 num_shares(const Node&, const ExchangeArgs& args, i32 num_rows) {
+    return shares_for(__reduce_add_sync(kAllLanes, max(num_rows, 0)) * args.work.items.value);
   }
 
-  static __device__ void sum(const SlotArgs& args, u64 term, const SumTarget& target, u32 bytes) {
-    const bool is_aligned = args.row_bytes % 16 == 0;
-    if (is_aligned && args.element == kBFloat16)
-      return sum_plain<BFloat16, uint4>(term, target, bytes);
-    sum_unusual(args.element, is_aligned, term, target, bytes);
+  static __device__ void prefetch(const Node&, const ExchangeArgs&) {}
+
+  static __device__ void describe(const Step& step, i32 num_rows) {
+    if (warp_id() != 0) return;
+    const u64 stamp = *at<u64>(slots_of(step.args).routes.stamp);
+    publish_to_all(step, stamp, num_rows, kNoSlot, stamp != 0);
   }
 
-  static __device__ __noinline__ void sum_unusual(ElementType element, bool is_aligned, u64 term,
-                                                  SumTarget target, u32 bytes) {
-    if (element == kBFloat16) return sum_plain<BFloat16, BFloat16::Bits>(term, target, bytes);
-    if (element == kFloat16) {
-      if (is_aligned) return sum_plain<Float16, uint4>(term, target, bytes);
-      return sum_plain<Float16, Float16::Bits>(term, target, bytes);
+  static __device__ void send(const Step& step, i32 num_rows, Worker worker) {
+    with_sums(step.shape, [&](auto sums) { sums.send(step, num_rows, worker); });
+  }
+
+  static __device__ void prepare(const Step&) {}
+
+  static __device__ void receive(const Step& step, i32) {
+    with_sums(step.shape, [&](auto sums) { sums.receive(step); });
+  }
+
+  static __device__ void poison(const Step& step) {
+    const SlotArgs& args = slots_of(step.args);
+    poison_sums(args.results[kRows], u64{args.num_tokens} * args.row_bytes);
+    poison_sums(args.results[kWeights], u64{args.num_tokens} * weight_bytes(args));
+  }
+
+ private:
+  template <class Use>
+  static __device__ void with_sums(const ExchangeShape& shape, Use use) {
+    const bool is_aligned = shape.row_bytes % 16 == 0;
+    if constexpr (kIsUsual) {
+      use(SlotSums<BFloat16, uint4>{});
+    } else if (shape.element == kBFloat16) {
+      use(SlotSums<BFloat16, BFloat16::Bits>{});
+    } else if (shape.element == kFloat16) {
+      is_aligned ? use(SlotSums<Float16, uint4>{}) : use(SlotSums<Float16, Float16::Bits>{});
+    } else {
+      is_aligned ? use(SlotSums<Float32, uint4>{}) : use(SlotSums<Float32, Float32::Bits>{});
     }
-    if (is_aligned) return sum_plain<Float32, uint4>(term, target, bytes);
-    sum_plain<Float32, Float32::Bits>(term, target, bytes);
   }
 };
 

@@ -123,12 +123,12 @@ class SlotDispatch {
 
     const Divisor& max_tokens = step.args.work.max_tokens;
     const u32 expert = max_tokens.quotient(slot.place) - rank * args.experts_per_rank;
-    i32 place = slot.place != kNoSlot && expert < args.experts_per_rank ? expert : -1;
+    i32 place = slot.place != kNoSlot && expert < args.experts_per_rank ? i32(expert) : -1;
     if (args.is_expanded && place >= 0) {
       place = starts(step)[expert] + slot_words[source * args.experts_per_rank + expert] +
               max_tokens.remainder(slot.place);
     }
-    const i32 target = args.is_expanded ? place : k == 0 ? row : -1;
+    const i32 target = args.is_expanded ? place : k == 0 ? i32(row) : -1;
     const u64 address = target < 0 ? 0 : args.results[kRows] + u64(target) * row_bytes + begin;
     if (is_part && !is_aligned) return copy_unaligned(staged + begin, address, bytes);
 #pragma unroll 1

@@ -78,7 +78,7 @@ class SlotRouter {
       const bool exists = token < args_.num_tokens && k < topk;
       const i64 id = exists ? step_.id_in(slot) : -1;
       const bool is_expert = step_.is_expert(id);
-      const i32 expert = is_expert ? id : -1, owner = is_expert ? step_.owner_of(id) : -1;
+      const i32 expert = is_expert ? id : -1, owner = is_expert ? i32(step_.owner_of(id)) : -1;
       const u32 with_owner = __match_any_sync(kAllLanes, owner) & token_lanes;
       const bool is_last = is_expert && with_owner >> lane_id() == 1;
       const u32 lasts = ballot(is_last) & token_lanes;
@@ -124,7 +124,7 @@ class SlotRouter {
       const u32 token = step_.args.work.num_ranks.quotient(i), peer = i - token * num_ranks;
       const bool is_sent = has(num_experts_ + peer, token);
       const u32 index = before(num_experts_ + peer, token);
-      at<i32>(args_.routes.send_index)[i] = is_sent ? index : -1;
+      at<i32>(args_.routes.send_index)[i] = is_sent ? i32(index) : -1;
       if (is_sent) tokens_from(step_, rank, peer)[index] = token;
     }
 #pragma unroll 1

@@ -1,0 +1,34 @@
+"""Makes `import deep_ep` give this library. No other package's files are touched."""
+
+import importlib.machinery
+import importlib.util
+import os
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+
+from deep_ep_reference import EPError
+
+FOLDER = Path(__file__).resolve().parent / "site"  # It holds a package named deep_ep, and no other.
+
+
+def install_alias() -> None:
+    """For this process. Call it before anything imports `deep_ep`; calling it again is harmless."""
+    spec = importlib.machinery.PathFinder.find_spec("deep_ep", [str(FOLDER)])
+    assert spec is not None and spec.loader is not None and spec.origin is not None
+    if (earlier := sys.modules.get("deep_ep")) is not None:
+        origin = getattr(earlier, "__file__", None)
+        if origin is not None and Path(origin).resolve() == Path(spec.origin):
+            return
+        raise EPError(
+            f"deep_ep has already been imported, from {origin}. Call install_alias() before "
+            "importing the framework, or start the program with `deep-ep-fast run --`."
+        )
+    module = sys.modules["deep_ep"] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+
+
+def with_alias(environment: Mapping[str, str]) -> dict[str, str]:
+    """PYTHONPATH comes before installed packages, and child processes inherit it."""
+    others = environment.get("PYTHONPATH")
+    return {**environment, "PYTHONPATH": f"{FOLDER}{os.pathsep}{others}" if others else str(FOLDER)}

@@ -1,0 +1,1 @@
+"""A differentiable dispatch and combine, for people who write their own model."""

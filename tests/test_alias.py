@@ -1,0 +1,75 @@
+"""`import deep_ep` gives this library, also where another package of that name is installed."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from decoding import Decoding
+from deep_ep_fast import ArgumentError
+from support import new_buffer, on_ranks, raises_promptly
+
+COMMAND = [sys.executable, "-m", "deep_ep_fast"]
+IS_OURS = """
+import importlib.util, deep_ep, deep_ep_fast
+from deep_ep.utils import EventHandle, EventOverlap
+assert importlib.util.find_spec("deep_ep") is not None
+assert (EventHandle, EventOverlap) == (deep_ep_fast.EventHandle, deep_ep_fast.EventOverlap)
+for name in ("Buffer", "Config", "ElasticBuffer", "EPHandle", "EventOverlap", "topk_idx_t"):
+    assert getattr(deep_ep, name) is getattr(deep_ep_fast, name)
+assert not hasattr(deep_ep, "HybridEPBuffer")  # Frameworks would take it for support.
+print("ours")
+"""
+
+
+@pytest.fixture
+def run(tmp_path):
+    """With a fork on the path."""
+    (tmp_path / "fork" / "deep_ep").mkdir(parents=True)
+    (tmp_path / "fork" / "deep_ep" / "__init__.py").write_text("IS_FORK = True")
+
+    def run_command(*command, first=()):
+        path = [*first, str(tmp_path / "fork"), *filter(None, [os.environ.get("PYTHONPATH")])]
+        variables = os.environ | {"PYTHONPATH": os.pathsep.join(path)}
+        return subprocess.run(command, env=variables, capture_output=True, text=True)
+
+    return run_command
+
+
+def test_a_command_and_its_children_get_the_alias(run):
+    parent = "import subprocess, sys; subprocess.run([sys.executable, *sys.argv[1:]]); sys.exit(7)"
+    ended = run(*COMMAND, "run", "--", sys.executable, "-c", parent, "-c", IS_OURS)
+    assert (ended.returncode, ended.stdout) == (7, "ours\n"), ended.stderr
+
+
+def test_a_command_that_does_not_exist_is_named(run):
+    ended = run(*COMMAND, "run", "no-such-program", "--help")
+    assert ended.returncode == 127 and "Cannot run no-such-program" in ended.stderr
+
+
+def test_the_folder_for_an_image_holds_nothing_else(run):
+    folder = run(*COMMAND, "alias-path").stdout.strip()
+    assert [entry.name for entry in Path(folder).iterdir()] == ["deep_ep"]
+    assert run(sys.executable, "-c", IS_OURS, first=[folder]).stdout == "ours\n"
+
+
+def test_it_can_be_installed_in_a_process_until_the_fork_is_imported(run):
+    install = "import deep_ep_fast; deep_ep_fast.install_alias(); deep_ep_fast.install_alias()"
+    assert run(sys.executable, "-c", install + IS_OURS).stdout == "ours\n"
+    late = run(sys.executable, "-c", f"import deep_ep; assert deep_ep.IS_FORK; {install}")
+    assert "EPError: deep_ep has already been imported, from" in late.stderr
+
+
+@on_ranks(2)
+def test_the_arguments_of_forks_are_refused_by_name(rank):
+    buffer, batch = new_buffer(rank), Decoding(rank)
+    for _ in range(2):  # A repeated call takes a shortcut.
+        rows, _, handle, _, _ = batch.send(buffer)
+        batch.collect(buffer, rows, handle)
+    with raises_promptly(ArgumentError, "'use_nvfp4'", "forks"):
+        batch.send(buffer, use_nvfp4=True)
+    with raises_promptly(ArgumentError, "'overlap', 'src_signals'", "forks"):
+        batch.collect(buffer, rows, handle, overlap=True, src_signals=None)
+    assert not hasattr(buffer, "low_latency_dispatch_fp4")

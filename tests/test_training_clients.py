@@ -1,0 +1,134 @@
+"""Megatron-LM's and torchtitan's own code, unedited, against a dense mixture of experts.
+
+Each test takes the version that is installed, and is skipped if that lacks what it tests.
+"""
+
+import importlib.util
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import deep_ep_fast as ep
+from deep_ep_conformance import RankPool
+from dense_moe import HIDDEN, TOPK, DenseMoE, run_experts
+from support import assert_same, options_for, variables
+
+GROWING = [[19, 7], [19, 45], [3, 45]]  # One rank's batch grows, and it alone builds a new buffer.
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def fresh_pool(request):
+    """The frameworks keep their buffers in globals."""
+    if request.param == "cuda":
+        request.getfixturevalue("shared_gpu")
+    # Compiling Megatron's small helpers would take most of the time.
+    environment = {"TORCHDYNAMO_DISABLE": "1"}
+    if request.param == "cpu":
+        environment["CUDA_VISIBLE_DEVICES"] = ""
+    with RankPool(2, request.param, environment=environment) as pool:
+        yield pool
+
+
+def source_of(package, path):
+    if (spec := importlib.util.find_spec(package)) is None:
+        pytest.skip(f"{package} is not installed")
+    return Path(next(iter(spec.submodule_search_locations)), path).read_text()
+
+
+def train_with_megatron(rank, backend):
+    ep.install_alias()
+    from megatron.core.transformer import TransformerConfig
+    from megatron.core.transformer.moe import fused_a2a
+    from megatron.core.transformer.moe.token_dispatcher import MoEFlexTokenDispatcher
+
+    dense = DenseMoE(rank)
+    config = TransformerConfig(
+        num_layers=1,
+        hidden_size=HIDDEN,
+        num_attention_heads=1,
+        num_moe_experts=dense.num_experts,
+        moe_router_topk=TOPK,
+        moe_router_dtype="fp32",
+        moe_token_dispatcher_type="flex",
+        moe_flex_dispatcher_backend=backend,
+        expert_model_parallel_size=rank.count,
+        add_bias_linear=False,
+    )
+    alone, _ = dist.new_subgroups(1)
+    groups = SimpleNamespace(ep=rank.group, expt_tp=alone, tp_ep=rank.group)
+    dispatcher = MoEFlexTokenDispatcher(4, [4 * rank.index + i for i in range(4)], config, groups)
+
+    for step, counts in enumerate(GROWING):
+        x, router, up, down = leaves = dense.leaves(counts)
+        weights, ids = dense.route(x, router)
+        probs = weights.new_zeros(len(x), dense.num_experts).scatter(1, ids, weights)
+        overlaps = [step != 2] * 2
+        with variables(**options_for(rank)):
+            sent = dispatcher.dispatch_preprocess(x, probs > 0, probs)
+            received = dispatcher.token_dispatch(*sent, *overlaps)
+        rows, per_expert, row_weights = dispatcher.dispatch_postprocess(*received)
+        rows = run_experts(rows, per_expert.tolist(), up, down) * row_weights[:, None]
+        y = dispatcher.token_combine(dispatcher.combine_preprocess(rows), *overlaps)
+        dense.assert_matches(counts, dispatcher.combine_postprocess(y), leaves)
+    return (fused_a2a._buffer if backend == "deepep" else fused_a2a._elastic_buffer).backend
+
+
+@pytest.mark.parametrize("backend", ["deepep", "deepepv2"])
+def test_megatrons_flex_dispatcher(fresh_pool, backend):
+    source = source_of("megatron", "core/transformer/moe/token_dispatcher.py")
+    if backend == "deepepv2" and (backend not in source or fresh_pool.device == "cpu"):
+        pytest.skip("the V2 manager needs megatron-core 0.21 and a GPU")
+    ran_on = fresh_pool.run(train_with_megatron, backend)
+    assert ran_on == ["fast" if fresh_pool.device == "cuda" else "reference"] * 2
+
+
+def train_and_decode_with_torchtitan(rank):
+    ep.install_alias()
+    from torchtitan.distributed.deepep import deepep
+
+    dense, remat = DenseMoE(rank), {"remat_region_name": "experts", "recompute": False}
+    with variables(**options_for(rank)):
+        buffer = deepep.get_buffer(
+            rank.group, hidden=HIDDEN, num_max_tokens_per_rank=64, num_topk=TOPK
+        )
+
+    def moe(x, router, experts, **options):
+        weights, ids = dense.route(x, router)
+        rows, counts, state = deepep.dispatch_tokens(
+            x, ids, weights, 4, dense.num_experts, num_tokens_per_rank=48, **remat, **options
+        )
+        y = deepep.combine_tokens(experts(rows, counts), state, **remat)
+        deepep.sync_combine()
+        return y
+
+    for counts in GROWING:
+        x, router, *matrices = leaves = dense.leaves(counts)
+        y = moe(x, router, lambda rows, sizes: run_experts(rows, sizes.tolist(), *matrices))  # noqa: B023
+        dense.assert_matches(counts, y, leaves)
+
+    def scale_by_expert(rows, counts):
+        numbers = torch.arange(len(rows), device=rows.device)
+        local = torch.searchsorted(counts.cumsum(0), numbers, right=True)
+        return rows * (1 + local + 4 * rank.index)[:, None]
+
+    with torch.no_grad():
+        static, graph = torch.zeros_like(x), torch.cuda.CUDAGraph()
+        eager = moe(x, router, scale_by_expert, cuda_graph_compatible=True)
+        with torch.cuda.graph(graph):
+            replayed = moe(static, router, scale_by_expert, cuda_graph_compatible=True)
+        static.copy_(x)
+        graph.replay()
+        weights, ids = dense.route(x, router)
+        torch.testing.assert_close(eager, x * (weights * (1 + ids)).sum(1, keepdim=True))
+        assert_same(replayed, eager)
+    return buffer.backend
+
+
+@pytest.mark.gpu
+def test_torchtitans_deepep_module(shared_gpu):
+    source_of("torchtitan", "distributed/deepep/deepep.py")
+    with RankPool(2, "cuda") as pool:
+        assert pool.run(train_and_decode_with_torchtitan) == ["fast"] * 2
