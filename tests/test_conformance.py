@@ -27,8 +27,8 @@ def test_the_reference_equals_the_oracle(cpu_pool, several_nodes):
     assert sorted(ran) == list(range(1, 9))
 
 
-@pytest.mark.parametrize(("mode", "count"), [("low latency", 300), ("mixed", 40)])
-def test_the_reference_equals_the_oracle_in_low_latency_mode(cpu_pool, mode, count):
+@pytest.mark.parametrize(("mode", "count"), [("low latency", 300), ("elastic", 150), ("mixed", 30)])
+def test_the_reference_equals_the_oracle_in_the_other_modes(cpu_pool, mode, count):
     target, sizes = (
         Target("deep_ep_fast", judge="oracle"),
         {"max_tokens": 40, "max_elements": 1 << 14},
@@ -99,13 +99,28 @@ def test_the_fast_path_equals_the_reference(gpu_pool, target, count, seed):
     [
         pytest.param(fast(), 1800, "low latency", id="defaults"),
         pytest.param(fast(copies=["plain", "bulk"]), 200, "low latency", id="no early launches"),
-        pytest.param(fast(), 120, "mixed", id="both modes, hooks and replays"),
+        pytest.param(fast(), 120, "mixed", id="all modes, hooks and replays"),
     ],
 )
 def test_the_fast_path_equals_the_reference_in_low_latency_mode(gpu_pool, target, count, mode):
     ran = check_random_cases(gpu_pool, target, count, seed=count, max_tokens=140, mode=mode)
     assert ran.total() == count
     assert set(ran) >= (set(range(1, 9)) if count > 1000 else {2, 8})
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("target", "count", "seed"),
+    [
+        pytest.param(fast(), 800, 0, id="defaults"),
+        pytest.param(fast(), 800, 1, id="defaults again"),
+        pytest.param(fast(copies=["plain", "bulk"], arena_bytes=["0", "1e9"]), 400, 2, id="plain"),
+    ],
+)
+def test_the_fast_elastic_buffer_equals_the_reference(gpu_pool, target, count, seed):
+    ran = check_random_cases(gpu_pool, target, count, seed, max_tokens=140, mode="elastic")
+    assert ran.total() == count
+    assert {2, 8} <= set(ran)
 
 
 @pytest.mark.gpu

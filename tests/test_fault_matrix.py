@@ -11,7 +11,14 @@ import torch.distributed as dist
 from decoding import Decoding
 from deep_ep_fast import PeerTimeout, RankMismatch
 from faults import Link, brief, die, eventually, from_all, in_own_group, run_losing
-from support import assert_can_still_compute, assert_same, new_buffer, on_ranks, raises_promptly
+from support import (
+    assert_can_still_compute,
+    assert_same,
+    new_buffer,
+    new_elastic_buffer,
+    on_ranks,
+    raises_promptly,
+)
 
 CULPRIT = 1
 OPERATIONS = (
@@ -20,14 +27,20 @@ OPERATIONS = (
     "combine",
     "low_latency_dispatch",
     "low_latency_combine",
+    "elastic dispatch",
+    "expanded dispatch",  # Without a sync, as is the next.
+    "elastic combine",
 )
-FIRST = ("dispatch", "low_latency_dispatch")  # The others need a handle.
+FIRST = ("dispatch", "low_latency_dispatch", "elastic dispatch")  # The others need an earlier call.
 
 each_operation = pytest.mark.parametrize("operation", OPERATIONS)
 
 
 def predecessors(operation):
-    return [None] * (operation in FIRST) + list(OPERATIONS)
+    """On the fast path, an `ElasticBuffer`'s calls end as those of one of the two modes do."""
+    earlier = OPERATIONS[:5] if operation in OPERATIONS[:5] else OPERATIONS[5:]
+    other = "elastic combine" if operation in OPERATIONS[:5] else "combine"
+    return [None] * (operation in FIRST) + [*earlier, other]
 
 
 class Program:
@@ -36,6 +49,10 @@ class Program:
     def __init__(self, rank):
         self._rank, self._batch = rank, Decoding(rank, topk=6)
         self._patient, self.buffer = new_buffer(rank), new_buffer(rank, timeout=brief(rank))
+        self._elastic = {
+            buffer: new_elastic_buffer(rank, timeout=buffer.timeout)
+            for buffer in (self._patient, self.buffer)
+        }
         self._uses_hooks = False
 
     def lead_up(self, previous):
@@ -45,6 +62,7 @@ class Program:
         if previous is not None:
             self._rows, *_, self._handle, _ = self._batch.dispatch(self._patient)
             self._padded, _, self._routes, _, _ = self._batch.send(self._patient)
+            self._expanded, *_, self._slots, _ = self._send(self._patient, self._batch.x, True)
             self.call(previous, buffer=self._patient)
         self._patient.check()
 
@@ -59,12 +77,22 @@ class Program:
             buffer.combine(self._rows[:, :hidden], self._handle)
         elif operation == "low_latency_dispatch":
             hook = batch.send(buffer, x=x, **hooks)[-1]
+        elif operation == "elastic combine":
+            self._elastic[buffer].combine(self._expanded[:, :hidden], self._slots)
+        elif operation.endswith(" dispatch"):
+            self._send(buffer, x, do_expand=operation == "expanded dispatch")
         else:  # Its handle fixes the shape, but not the type.
             rows = self._padded if hidden is None else self._padded.half()
             hook = batch.collect(buffer, self._padded, self._routes, x=rows, **hooks)[-1]
         if hook is not None:
             hook()
         buffer.check()
+
+    def _send(self, buffer, x, do_expand):
+        options = {"do_expand": do_expand, "do_cpu_sync": not do_expand}
+        return self._elastic[buffer].dispatch(
+            x, self._batch.ids, None, None, self._batch.num_experts, len(x), **options
+        )
 
     @contextmanager
     def blames_the_culprit(self, *fragments, error_class=PeerTimeout):
@@ -76,8 +104,8 @@ class Program:
         assert_can_still_compute(self._rank)
 
     def destroy(self):
-        self._patient.destroy()
-        self.buffer.destroy()
+        for buffer in (*self._elastic, *self._elastic.values()):
+            buffer.destroy()
 
     def recover(self):
         dist.barrier(self._rank.group)  # The caller's own group is unharmed.
@@ -137,7 +165,7 @@ def test_a_stopped_rank(rank, operation):
 @on_ranks(3, fresh=False)
 def test_a_rank_in_another_operation(rank, operation):  # DeepEP#570
     for number, program in enumerate(cells(rank, operation)):
-        choices = FIRST if number == 0 else OPERATIONS
+        choices = FIRST if number == 0 and operation in FIRST else OPERATIONS
         others = [other for other in choices if other != operation]
         other = others[number % len(others)]
         said = f"rank 0 called {operation}, but rank 1 called {other}"

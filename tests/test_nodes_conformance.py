@@ -10,7 +10,7 @@ FAST = {"backend": "fast", "timeout": 30}
 NVSHMEM, LATE = (
     Target(module, "cuda", options=FAST) for module in ("deep_ep_fast", "late_network")
 )
-MODES = {"throughput": 0.6, "low latency": 0.3, "mixed": 0.1}  # Their shares of the cases.
+MODES = {"throughput": 0.5, "low latency": 0.25, "elastic": 0.2, "mixed": 0.05}  # Their shares.
 
 TOPOLOGIES = {
     "2x1": ([[0, 1]], 300),
