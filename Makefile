@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 CUDA_SOURCES := $(shell find csrc -type f) $(wildcard tests/*/*.cuh)
 
-.PHONY: demo test bench bench-low-latency lint format
+.PHONY: demo test bench lint format
 
 demo: .venv/installed
 	$(BIN)/deep-ep-fast demo $(ARGS)
@@ -12,10 +12,7 @@ test: .venv/installed
 	$(BIN)/pytest $(ARGS)
 
 bench: .venv/installed
-	$(BIN)/python bench/throughput.py $(ARGS)
-
-bench-low-latency: .venv/installed
-	$(BIN)/python bench/low_latency.py $(ARGS)
+	$(BIN)/python bench/run.py $(ARGS)
 
 lint: .venv/installed
 	$(BIN)/ruff check .

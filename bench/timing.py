@@ -1,6 +1,7 @@
 """Each time is the slowest rank's mean over back-to-back calls, and the median of five rounds."""
 
 import statistics
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -8,44 +9,51 @@ import torch
 import torch.distributed as dist
 
 _ROUNDS, _CALLS_PER_ROUND, _WARM_UP_CALLS = 5, 10, 3
-
-
-def introduce_gpus(device: torch.device) -> float:
-    """Say what the ranks run on. Returns the bytes that all those GPUs copy in a µs."""
-    gpus: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(gpus, str(torch.cuda.get_device_properties(device).uuid))
-    say(f"{len(gpus)} ranks on {len(set(gpus))} x {torch.cuda.get_device_name(device)}; in µs")
-    return _copy_bytes_per_us() * len(set(gpus))
+_CALLS_PER_GRAPH = 10
+_SLOW_US = 5000  # A call that takes longer is made only once a round.
 
 
 def time_us(call: Callable[[], object]) -> float:
-    rounds = []
-    for _ in range(_ROUNDS):
-        torch.cuda.synchronize()
-        dist.barrier()
-        rounds.append(over_ranks(_mean_us(call), dist.ReduceOp.MAX))
-    return statistics.median(rounds)
-
-
-def _mean_us(call: Callable[[], object]) -> float:
-    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-    for _ in range(_WARM_UP_CALLS):
+    for _ in range(_WARM_UP_CALLS):  # The arena takes a few calls to settle.
         call()
-    start.record()
-    for _ in range(_CALLS_PER_ROUND):
+    is_slow = _round_us(call, 0, 1) > _SLOW_US
+    counts = (0, 1) if is_slow else (_WARM_UP_CALLS, _CALLS_PER_ROUND)
+    return statistics.median(_round_us(call, *counts) for _ in range(_ROUNDS))
+
+
+def once_us(call: Callable[[], object]) -> float:
+    """For the reference, whose calls may take seconds."""
+    return _round_us(call, 0, 1)
+
+
+def replay_us(call: Callable[[], object]) -> float:
+    call()
+    graph = torch.cuda.CUDAGraph()
+    # Not torch.cuda.graph(), which collects garbage first.
+    with torch.cuda.stream(torch.cuda.Stream()):
+        graph.capture_begin()
+        for _ in range(_CALLS_PER_GRAPH):
+            call()
+        graph.capture_end()
+    return time_us(graph.replay) / _CALLS_PER_GRAPH
+
+
+def host_us(call: Callable[[], object], count: int) -> float:
+    _start_together()
+    start = time.perf_counter()
+    for _ in range(count):
         call()
-    end.record()
-    end.synchronize()
-    return float(start.elapsed_time(end)) * 1e3 / _CALLS_PER_ROUND
+    return over_ranks((time.perf_counter() - start) * 1e6 / count, dist.ReduceOp.MAX)
 
 
-def _copy_bytes_per_us() -> float:
+def copy_bytes_per_us(device: torch.device) -> float:
     """Bytes read plus written by one large copy on rank 0, while the others idle."""
     rate = 0.0
     dist.barrier()
     if dist.get_rank() == 0:
-        source, target = torch.randint(255, (2, 1 << 30), dtype=torch.uint8, device="cuda")
-        rate = 2 * source.nbytes / _mean_us(lambda: target.copy_(source))
+        size = 1 << (30 if device.type == "cuda" else 24)
+        source, target = torch.randint(255, (2, size), dtype=torch.uint8, device=device)
+        rate = 2 * size / _mean_us(lambda: target.copy_(source), _WARM_UP_CALLS, _CALLS_PER_ROUND)
     return over_ranks(rate, dist.ReduceOp.SUM)
 
 
@@ -55,6 +63,29 @@ def over_ranks(value: float, operation: Any) -> float:
     return float(tensor)
 
 
-def say(text: str) -> None:
-    if dist.get_rank() == 0:
-        print(text, flush=True)
+def _start_together() -> None:
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    dist.barrier()
+
+
+def _round_us(call: Callable[[], object], unmeasured: int, count: int) -> float:
+    _start_together()
+    return over_ranks(_mean_us(call, unmeasured, count), dist.ReduceOp.MAX)
+
+
+def _mean_us(call: Callable[[], object], unmeasured: int, count: int) -> float:
+    for _ in range(unmeasured):
+        call()
+    if not torch.cuda.is_available():
+        began = time.perf_counter()
+        for _ in range(count):
+            call()
+        return (time.perf_counter() - began) * 1e6 / count
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    start.record()
+    for _ in range(count):
+        call()
+    end.record()
+    end.synchronize()
+    return float(start.elapsed_time(end)) * 1e3 / count

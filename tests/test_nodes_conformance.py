@@ -10,7 +10,7 @@ FAST = {"backend": "fast", "timeout": 30}
 NVSHMEM, LATE = (
     Target(module, "cuda", options=FAST) for module in ("deep_ep_fast", "late_network")
 )
-MODES = {"throughput": 0.5, "low latency": 0.25, "elastic": 0.2, "mixed": 0.05}  # Their shares.
+MODES = {"throughput": 0.6, "low latency": 0.4, "elastic": 0.15, "mixed": 0.03}  # Of each count.
 
 TOPOLOGIES = {
     "2x1": ([[0, 1]], 300),
@@ -28,8 +28,8 @@ def test_both_transports_equal_the_reference(shared_gpu, name):
     """NVSHMEM has one world a process, so each size has its own pool."""
     topologies, count = TOPOLOGIES[name]
     with RankPool(len(topologies[0]), "cuda") as pool:
-        for target in (NVSHMEM, LATE):
-            for mode, share in MODES.items():
+        for mode, share in MODES.items():
+            for target in (NVSHMEM, LATE):
                 cases = round(count * share)
                 ran = check_random_cases(
                     pool, target, cases, count, max_tokens=140, mode=mode, topologies=topologies

@@ -1,0 +1,98 @@
+"""Calls of a few tokens in CUDA graphs, and the host's part in eager ones."""
+
+import statistics
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+import timing
+from subjects import Subject, Times
+from workloads import Batch, Workload
+
+_USUAL_LIMIT = 128
+_EAGER_ROUNDS, _EAGER_CALLS = 15, 100  # Few enough that the launch queue never fills.
+
+
+def least_bytes(batch: Batch, workload: Workload, num_ranks: int) -> int:
+    """Tokens are read and written as BF16. Each slot's row is written as FP8, and read as BF16."""
+    return int(batch.x.numel() * (4 + workload.shape.topk * (33 / 32 + 2)))
+
+
+def low_latency(subject: Subject, workload: Workload, batch: Batch, num_sms: int) -> Times:
+    dispatch, combine, _ = _low_latency_calls(subject, workload, batch)
+
+    def with_hooks() -> None:
+        *_, fresh, _, hook = dispatch(return_recv_hook=True)
+        hook()
+        combine(fresh, return_recv_hook=True)[-1]()
+
+    calls: dict[str, Callable[[], object]] = {
+        "dispatch FP8": dispatch,
+        "dispatch + combine": lambda: combine(dispatch()[2]),
+        "with hooks": with_hooks,
+    }
+    return subject.time(calls, in_graph=True)
+
+
+def elastic(subject: Subject, workload: Workload, batch: Batch, num_sms: int) -> Times:
+    """The tokens come as FP8, since an `ElasticBuffer` does not cast."""
+    (hidden, topk, num_experts, _), (x, ids, weights) = workload.shape, batch
+    buffer = subject.elastic_buffer(
+        num_max_tokens_per_rank=_limit(workload), hidden=hidden, num_topk=topk
+    )
+    dispatch = partial(
+        buffer.dispatch,
+        topk_idx=ids,
+        topk_weights=weights,
+        num_experts=num_experts,
+        do_cpu_sync=False,
+    )
+
+    def time_layout(name: str, do_expand: bool) -> Times:
+        rows, _, _, handle, _ = dispatch(x, do_expand=do_expand)
+        if do_expand:
+            subject.check("combine", buffer.combine(rows, handle)[0], x * topk)
+        send = partial(dispatch, batch.as_fp8(), do_expand=do_expand)
+        calls: dict[str, Callable[[], object]] = {
+            f"{name} dispatch FP8": send,
+            f"{name} dispatch + combine": lambda: buffer.combine(rows, send()[3]),
+        }
+        return subject.time(calls, in_graph=True)
+
+    return time_layout("compact", False) | time_layout("expanded", True)
+
+
+def host(subject: Subject, workload: Workload, batch: Batch, num_sms: int) -> Times:
+    """Hosts differ, and so does one from moment to moment. So the calls take turns with a sum."""
+    dispatch, combine, handle = _low_latency_calls(subject, workload, batch)
+    calls: dict[str, Callable[[], object]] = {
+        "dispatch FP8": dispatch,
+        "combine": partial(combine, handle),
+        "torch.add": partial(torch.add, batch.weights, batch.weights),
+    }
+    rounds = [
+        [timing.host_us(call, _EAGER_CALLS) for call in calls.values()]
+        for _ in range(_EAGER_ROUNDS)
+    ]
+    return dict(zip(calls, map(statistics.median, zip(*rounds, strict=True)), strict=True))
+
+
+def _limit(workload: Workload) -> int:
+    return max(_USUAL_LIMIT, workload.tokens)
+
+
+def _low_latency_calls(subject: Subject, workload: Workload, batch: Batch) -> tuple[Any, Any, Any]:
+    (hidden, _, num_experts, _), (x, ids, weights) = workload.shape, batch
+    num_ranks, limit = dist.get_world_size(), _limit(workload)
+    hint = subject.module.Buffer.get_low_latency_rdma_size_hint(
+        limit, hidden, num_ranks, num_experts
+    )
+    buffer = subject.buffer(hint, low_latency_mode=True, num_qps_per_rank=num_experts // num_ranks)
+    dispatch = partial(buffer.low_latency_dispatch, x, ids, limit, num_experts)
+    rows, _, handle, _, _ = dispatch(use_fp8=False)
+    combine = partial(buffer.low_latency_combine, rows, ids, weights)
+    subject.check("combine", combine(handle)[0], x * weights.sum(1, keepdim=True))
+    return dispatch, combine, handle

@@ -1,0 +1,20 @@
+"""The benchmark runs and reports. Its times are not judged."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+SUITES = ["throughput", "elastic", "expanded", "low-latency", "elastic-decoding"]
+OPTIONS = "--ranks 2 --models gpt-oss --sms 4 2 --tokens 4 9 --decoding-tokens 1 2"
+
+
+def test_one_command_writes_json_a_table_and_plots(tmp_path):
+    script = Path(__file__).parents[1] / "bench" / "run.py"
+    command = [sys.executable, script, *OPTIONS.split(), "--suites", *SUITES, "--out", tmp_path]
+    printed = subprocess.check_output(command, text=True)
+    records = json.loads((tmp_path / "results.json").read_text())["records"]
+    assert list(dict.fromkeys(record["suite"] for record in records)) == SUITES
+    assert all(us > 0 for record in records for us in record["times"].values())
+    assert "| plain copy |" in printed and (tmp_path / "results.md").read_text() in printed
+    assert {path.stem for path in tmp_path.glob("*.png")} == {"time_by_sms", "time_by_tokens"}
