@@ -9,14 +9,13 @@ import torch
 import torch.distributed as dist
 
 _ROUNDS, _CALLS_PER_ROUND, _WARM_UP_CALLS = 5, 10, 3
-_CALLS_PER_GRAPH = 10
+_SETTLING_CALLS, _CALLS_PER_GRAPH = 5, 10
 _SLOW_US = 5000  # A call that takes longer is made only once a round.
 
 
 def time_us(call: Callable[[], object]) -> float:
-    for _ in range(_WARM_UP_CALLS):  # The arena takes a few calls to settle.
-        call()
-    is_slow = _round_us(call, 0, 1) > _SLOW_US
+    # Peers map new arena memory in the next calls, but only once their hosts have heard of it.
+    is_slow = min(_round_us(call, 0, 1) for _ in range(_SETTLING_CALLS)) > _SLOW_US
     counts = (0, 1) if is_slow else (_WARM_UP_CALLS, _CALLS_PER_ROUND)
     return statistics.median(_round_us(call, *counts) for _ in range(_ROUNDS))
 

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 import hypothesis
+import torch
 from hypothesis import HealthCheck, Phase
 
 from deep_ep_reference import ReferenceBackend, RollCall, Topology
@@ -76,7 +77,10 @@ def check_random_cases(
 def _play(rank: Rank, target: Target, case: Case) -> list[Results]:
     if "buffers" not in rank.state:
         rank.state["buffers"] = Buffers(target, case, rank)
-    return playing.play(rank.state["buffers"], case, rank)
+    results = playing.play(rank.state["buffers"], case, rank)
+    if any(step.graph is not None for step in case.steps):
+        torch.cuda.empty_cache()  # Each graph leaves a pool of its own behind.
+    return results
 
 
 def _compare(rank: Rank, target: Target, case: Case) -> str | None:

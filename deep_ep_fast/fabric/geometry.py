@@ -18,7 +18,7 @@ _USUAL_NODES_PER_TOKEN = 4
 _FEW_SLOTS, _MOST_SLOTS = 4, _native.MAX_CHUNK_SLOTS
 # How far behind the first each stage runs, as a share of the slots. Most goes to the put.
 _SCATTER_LAGS = (0, 0.45, 0.85, 0.95)
-_GATHER_LAGS = (0, 0.2, 0.25, 0.3, 0.75)
+_GATHER_LAGS = (0, 0.12, 0.18, 0.21, 0.51)
 _ENTRY_BYTES = _JOB_BYTES = 16
 
 
