@@ -5,8 +5,10 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from typer.testing import CliRunner
 
 from deep_ep_fast import BackendUnavailable
+from deep_ep_fast.cli.app import app
 from deep_ep_fast.cuda import compiler
 from support import logged, raises_promptly
 
@@ -42,6 +44,16 @@ def test_every_kernel_compiles(architecture):  # DeepEP#87
         assert b"__cuda_syscall" not in cubin
         for name in names:
             assert f".text.deep_ep_{name}\0".encode() in cubin
+
+
+def test_precompile_fills_the_cache_that_start_up_reads(source, cache, monkeypatch):
+    monkeypatch.setattr(compiler, "cubins_for", compile_one)
+    assert CliRunner().invoke(app, ["precompile", "SM_90", "8.0"]).exit_code == 0
+    monkeypatch.delattr(compiler, "_compile")
+    assert compile_one(90) != compile_one(80)
+    assert CliRunner().invoke(app, ["precompile", "hopper"]).exit_code == 2
+    monkeypatch.setenv("DEEP_EP_FAST_CACHE_DIR", str(source))  # A file.
+    assert "Cannot precompile" in CliRunner().invoke(app, ["precompile", "90"]).output
 
 
 def test_an_unsupported_gpu_is_named():  # DeepEP#87

@@ -44,20 +44,14 @@ def test_the_front_end_equals_the_bare_reference(cpu_pool):
     assert ran.total() == 20
 
 
-@pytest.mark.parametrize(
-    ("module", "result"), [("stale_hooks", "recv_count"), ("rounded_scales", "recv_scales")]
-)
-def test_a_fault_in_low_latency_mode_is_found(module, result):
-    with RankPool(2) as pool, pytest.raises(Mismatch, match=f"{result} differs"):
-        check_random_cases(
-            pool, Target(f"planted.{module}"), 50, max_tokens=12, shrinks=False, mode="mixed"
-        )
-
-
 def test_a_failure_shrinks_and_can_be_replayed():
     with RankPool(2) as pool, pytest.raises(Mismatch, match="combined_x differs") as caught:
         check_random_cases(
-            pool, Target("planted.swapped_rows"), 50, max_tokens=12, max_elements=256
+            pool,
+            Target("planted", variables={"PLANTED": ["reversed sums"]}),
+            50,
+            max_tokens=12,
+            max_elements=256,
         )
     (note,) = [note for note in caught.value.__notes__ if note.startswith("Replay with: ")]
     _, *command = shlex.split(note.removeprefix("Replay with: "))

@@ -1,6 +1,7 @@
 """The module under test, and its buffers on one rank."""
 
 import importlib
+import inspect
 import json
 import os
 from dataclasses import asdict, dataclass, field
@@ -9,6 +10,8 @@ from unittest import mock
 
 from .cases import Case, Step
 from .pool import Rank
+
+_BYTES = 1 << 28
 
 
 @dataclass(frozen=True)
@@ -34,17 +37,25 @@ class Buffers:
         self._variables = {
             name: values[rank.index % len(values)] for name, values in target.variables.items()
         }
-        node = {"node_id": case.node_of_rank[rank.index]} if len(case.nodes) > 1 else {}
-        self._options = target.options | node
+        self._options, self._has_nodes = target.options, len(case.nodes) > 1
+        self._node_id = case.node_of_rank[rank.index]
         self._built: dict[object, Any] = {}
 
-    def classic(self) -> Any:
-        return self._get("Buffer", 1 << 28, 0)
+    def classic(self, case: Case) -> Any:
+        if not (case.is_plain and (steps := case.steps_of("low latency"))):
+            return self._get("Buffer", _BYTES, _BYTES if self._has_nodes else 0)
+        step, num_ranks = steps[0][1], case.num_ranks
+        hint = self.module.Buffer.get_low_latency_rdma_size_hint(
+            step.max_tokens, step.hidden, num_ranks, num_ranks * step.experts_per_rank
+        )
+        return self._get(
+            "Buffer", 0, hint, low_latency_mode=True, num_qps_per_rank=step.experts_per_rank
+        )
 
     def elastic(self, dispatch: Step) -> Any:
         return self._get(
             "ElasticBuffer",
-            1 << 28,
+            _BYTES,
             deterministic=True,
             allow_hybrid_mode=dispatch.is_hybrid,
             allow_multiple_reduction=dispatch.rounds_partial_sums,
@@ -55,10 +66,24 @@ class Buffers:
             if hasattr(buffer, "check"):
                 buffer.check()
 
-    def _get(self, kind: str, *sizes: int, **options: bool) -> Any:
-        key = kind, *options.values()
+    def destroy(self) -> None:
+        for buffer in self._built.values():
+            buffer.destroy()
+
+    def backends(self) -> set[str]:
+        return {getattr(buffer, "backend", "its own") for buffer in self._built.values()}
+
+    def _get(self, name: str, *sizes: int, **options: int) -> Any:
+        key = name, *sizes, *options.values()
         if key not in self._built:
+            kind = getattr(self.module, name)
+            if self._has_nodes and takes(kind, "node_id"):  # Others find their hosts themselves.
+                options["node_id"] = self._node_id
             with mock.patch.dict(os.environ, self._variables):
-                build = getattr(self.module, kind)
-                self._built[key] = build(self._group, *sizes, **options, **self._options)
+                self._built[key] = kind(self._group, *sizes, **options, **self._options)
         return self._built[key]
+
+
+def takes(function: Any, keyword: str) -> bool:
+    parameters = inspect.signature(function).parameters.values()
+    return any(one.name == keyword or one.kind is one.VAR_KEYWORD for one in parameters)

@@ -31,6 +31,7 @@ class Step:
     routing: str = "uniform"
     index_type: str = "int64"
     has_ids: bool = True
+    has_distinct_ids: bool = False  # Slots that would repeat an expert are empty.
     drops_tokens: bool = False  # The caller clears some of the layout's marks.
     expert_alignment: int = 1
     spare_rows: int | None = None  # num_worst_tokens is the most that any rank gets, plus this.
@@ -82,6 +83,8 @@ class Case:
     node_of_rank: list[int]
     seed: int
     steps: list[Step]
+    is_plain: bool = False  # It keeps to what DeepEP accepts, and builds its buffers accordingly.
+    ignores_row_order: bool = False  # Within an expert, in low-latency mode.
 
     @property
     def num_ranks(self) -> int:

@@ -22,7 +22,7 @@ from .throughput import driver, expected, oracle
 def play(buffers: Buffers, case: Case, rank: Rank) -> list[Results]:
     """Makes all calls back to back, and reads the results only after the last."""
     place = case, rank.index, rank.device
-    buffer = buffers.classic() if any(step.mode != "elastic" for step in case.steps) else None
+    buffer = buffers.classic(case) if any(step.mode != "elastic" for step in case.steps) else None
     low_latency = low_latency_driver.Driver(buffer, *place)
     by_mode: dict[str, Any] = {
         "throughput": driver.Driver(buffers.module, buffer, *place),

@@ -6,7 +6,8 @@ import multiprocessing
 import os
 import time
 import traceback
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
 from multiprocessing.connection import Connection, wait
@@ -17,12 +18,17 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 
-_START_SECONDS = 180
+START_SECONDS = 180
+_HOME = "127.0.0.1"
 _AFTER_FAILURE_SECONDS = 3  # The other ranks' errors often explain the first one.
 
 
 class RankFailure(Exception):
     """A rank raised, died or did not finish in time."""
+
+
+class Stall(RankFailure):
+    """A rank died or did not finish in time."""
 
 
 @dataclass
@@ -34,6 +40,19 @@ class Rank:
     group: dist.ProcessGroup
     device: torch.device
     state: dict[Any, Any] = field(default_factory=dict)  # Lives as long as the group.
+
+
+class Seat(NamedTuple):
+    """What a rank process is told at its start."""
+
+    process: int
+    size: int
+    local_rank: int
+    host: str  # Of the store,
+    port: int  # and its port.
+    device_type: str
+    backend: str
+    environment: dict[str, str]
 
 
 class _Job(NamedTuple):
@@ -55,7 +74,8 @@ class RankPool:
     ) -> None:
         self.size, self.device, self._backend = size, device, backend
         self._environment = dict(environment or {})
-        self._workers: list[tuple[BaseProcess, Connection]] = []
+        self._processes: list[BaseProcess] = []
+        self._connections: list[Connection] = []
 
     def __enter__(self) -> "RankPool":
         return self
@@ -77,47 +97,53 @@ class RankPool:
         """
         job = _Job(function, arguments, num_ranks or self.size, group_key)
         try:
-            if not self._workers:
-                self._start()
-            for _, connection in self._workers:
-                connection.send(job)
+            if not self._connections:
+                self._launch()
+                self._collect(START_SECONDS)
+            for connection in self._connections:
+                with suppress(ConnectionError):  # Collecting will say that it died.
+                    connection.send(job)
             return self._collect(timeout)[self.size - job.num_ranks :]
         except BaseException:
             self.close()  # The ranks may be out of step.
             raise
 
     def close(self) -> None:
-        for _, connection in self._workers:
+        for connection in self._connections:
             connection.close()
-        deadline = time.monotonic() + 5
-        for process, _ in self._workers:
-            # Under MPS, killing a process in mid-kernel can harm the others.
-            process.join(max(0, deadline - time.monotonic()))
-            process.kill()
-            process.join()
-        self._workers = []
+        end_processes(self._processes)
+        self._processes, self._connections = [], []
 
-    def _start(self) -> None:
-        self._store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    def _launch(self) -> None:
+        self._store = dist.TCPStore(_HOME, 0, is_master=True, wait_for_workers=False)
         environment = {"GLOO_SOCKET_IFNAME": "lo", **os.environ, **self._environment}
-        context: Any = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload([__name__])  # Imports torch once, not in each rank.
+        context = process_context()
         if any(name.startswith("PYTORCH_") for name in self._environment):
             context = multiprocessing.get_context("spawn")  # Torch reads those when imported.
         for rank in range(self.size):
             ours, theirs = context.Pipe()
-            arguments = (rank, self.size, self._store.port, self.device, self._backend, environment)
-            process = context.Process(target=_serve, args=(theirs, *arguments), daemon=True)
+            seat = Seat(
+                rank,
+                self.size,
+                rank,
+                _HOME,
+                self._store.port,
+                self.device,
+                self._backend,
+                environment,
+            )
+            process = context.Process(target=serve, args=(theirs, seat), daemon=True)
             with mock.patch.dict(os.environ, environment if context._name == "spawn" else {}):
                 process.start()
             theirs.close()
-            self._workers.append((process, ours))
-        self._collect(_START_SECONDS)
+            self._processes.append(process)
+            self._connections.append(ours)
 
     def _collect(self, timeout: float) -> list[Any]:
-        pending = {connection: rank for rank, (_, connection) in enumerate(self._workers)}
+        pending = {connection: rank for rank, connection in enumerate(self._connections)}
         results: list[Any] = [None] * self.size
         problems: list[str] = []
+        has_died = False
         deadline = time.monotonic() + timeout
         while pending and (ready := wait(list(pending), max(0, deadline - time.monotonic()))):
             for connection in [one for one in pending if one in ready]:
@@ -126,40 +152,49 @@ class RankPool:
                     message = io.BytesIO(connection.recv_bytes())
                     results[rank], problem = torch.load(message, weights_only=False)
                 except (EOFError, ConnectionError):
-                    problem = "It died."
+                    problem, has_died = "It died.", True
                 if problem:
                     problems.append(f"--- process {rank}\n{problem}")
                     deadline = min(deadline, time.monotonic() + _AFTER_FAILURE_SECONDS)
         if pending:
             problems.append(f"--- processes {sorted(pending.values())} did not finish")
         if problems:
-            raise RankFailure("\n".join(problems))
+            raise (Stall if has_died or pending else RankFailure)("\n".join(problems))
         return results
 
 
-def _serve(
-    connection: Connection,
-    process: int,
-    size: int,
-    port: int,
-    device_type: str,
-    backend: str,
-    environment: dict[str, str],
-) -> None:
+def process_context() -> Any:
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload([__name__])  # Imports torch once, not in each rank.
+    return context
+
+
+def end_processes(processes: Iterable[BaseProcess]) -> None:
+    deadline = time.monotonic() + 5
+    for process in processes:
+        # Under MPS, killing a process in mid-kernel can harm the others.
+        process.join(max(0, deadline - time.monotonic()))
+        process.kill()
+        process.join()
+
+
+def serve(connection: Connection, seat: Seat) -> None:
+    """The whole life of a rank process."""
+    process, size, local_rank, host, port, device_type, backend, environment = seat
     os.environ.clear()
     os.environ.update(environment)
     torch.set_num_threads(1)
     device = torch.device("cpu")
     if device_type == "cuda":
-        device = torch.device("cuda", process % torch.cuda.device_count())
+        device = torch.device("cuda", local_rank % torch.cuda.device_count())
         torch.cuda.set_device(device)
-        if size > torch.cuda.device_count():
+        if host == _HOME and size > torch.cuda.device_count():
             # NCCL refuses two ranks on one GPU, unless it takes them for different hosts.
             os.environ.update(
                 NCCL_HOSTID=f"r{process}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1"
             )
-    store = dist.TCPStore("127.0.0.1", port)
-    patience = timedelta(seconds=_START_SECONDS)
+    store = dist.TCPStore(host, port)
+    patience = timedelta(seconds=START_SECONDS)
     dist.init_process_group(backend, store=store, rank=process, world_size=size, timeout=patience)
     _reply(connection, None, None)
 

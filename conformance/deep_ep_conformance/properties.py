@@ -2,11 +2,13 @@
 
 import shlex
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import hypothesis
 import torch
 from hypothesis import HealthCheck, Phase
+from hypothesis.strategies import SearchStrategy
 
 from deep_ep_reference import ReferenceBackend, RollCall, Topology
 
@@ -23,17 +25,50 @@ _JUDGE_TIMEOUT = 60
 class Mismatch(AssertionError):
     """The module and its judge differ."""
 
+    backends: set[str]
 
-def check_case(pool: RankPool, target: Target, case: Case) -> None:
-    key = (target.to_json(), tuple(case.node_of_rank))
+
+def check_case(pool: RankPool, target: Target, case: Case, timeout: float = 120) -> set[str]:
+    """Returns the names of the backends that the module says it ran."""
+    key = (replace(target, judge="").to_json(), tuple(case.node_of_rank))
+    job = _play if target.judge == "oracle" else _compare
+    told = pool.run(job, target, case, num_ranks=case.num_ranks, group_key=key, timeout=timeout)
+    differences, backends = [one for one, _ in told], set().union(*(names for _, names in told))
     if target.judge == "oracle":
-        got = pool.run(_play, target, case, num_ranks=case.num_ranks, group_key=key)
-        differences = list(map(first_difference, got, playing.solve_by_oracle(case)))
-    else:
-        differences = pool.run(_compare, target, case, num_ranks=case.num_ranks, group_key=key)
+        differences = list(map(first_difference, differences, playing.solve_by_oracle(case)))
     for rank, difference in enumerate(differences):
         if difference is not None:
-            raise Mismatch(f"On rank {rank}, {difference}, says the {target.judge}.")
+            mismatch = Mismatch(f"On rank {rank}, {difference}, says the {target.judge}.")
+            mismatch.backends = backends
+            raise mismatch
+    return backends
+
+
+def replay_command(target: Target, case: Case) -> str:
+    return shlex.join(["python", "-m", __package__, target.to_json(), case.to_json()])
+
+
+def explore(
+    strategy: SearchStrategy[Case],
+    check: Callable[[Case], None],
+    count: int,
+    seed: int | str,
+    shrinks: bool,
+) -> None:
+    @hypothesis.seed(seed)
+    @hypothesis.settings(
+        max_examples=count,
+        deadline=None,
+        database=None,
+        report_multiple_bugs=False,
+        suppress_health_check=list(HealthCheck),
+        phases=[Phase.generate, Phase.shrink] if shrinks else [Phase.generate],
+    )
+    @hypothesis.given(strategy)
+    def agrees(case: Case) -> None:
+        check(case)
+
+    agrees()
 
 
 def check_random_cases(
@@ -54,42 +89,31 @@ def check_random_cases(
     """
     ran: Counter[int] = Counter()
 
-    @hypothesis.seed(seed)
-    @hypothesis.settings(
-        max_examples=count,
-        deadline=None,
-        database=None,
-        report_multiple_bugs=False,
-        suppress_health_check=list(HealthCheck),
-        phases=[Phase.generate, Phase.shrink] if shrinks else [Phase.generate],
-    )
-    @hypothesis.given(cases(pool.size, max_tokens, max_elements, several_nodes, mode, topologies))
-    def agrees(case: Case) -> None:
-        command = ["python", "-m", __package__, target.to_json(), case.to_json()]
-        hypothesis.note(f"Replay with: {shlex.join(command)}")
+    def check(case: Case) -> None:
+        hypothesis.note(f"Replay with: {replay_command(target, case)}")
         check_case(pool, target, case)
         ran[case.num_ranks] += 1
 
-    agrees()
+    drawn = cases(pool.size, max_tokens, max_elements, several_nodes, mode, topologies)
+    explore(drawn, check, count, seed, shrinks)
     return ran
 
 
-def _play(rank: Rank, target: Target, case: Case) -> list[Results]:
+def _play(rank: Rank, target: Target, case: Case) -> tuple[list[Results], set[str]]:
     if "buffers" not in rank.state:
         rank.state["buffers"] = Buffers(target, case, rank)
     results = playing.play(rank.state["buffers"], case, rank)
     if any(step.graph is not None for step in case.steps):
         torch.cuda.empty_cache()  # Each graph leaves a pool of its own behind.
-    return results
+    return results, rank.state["buffers"].backends()
 
 
-def _compare(rank: Rank, target: Target, case: Case) -> str | None:
-    got = _play(rank, target, case)
+def _compare(rank: Rank, target: Target, case: Case) -> tuple[str | None, set[str]]:
+    got, backends = _play(rank, target, case)
     if "reference" not in rank.state:
         roll = RollCall(rank.group, "the judge", _JUDGE_TIMEOUT)
         rank.state["reference"] = ReferenceBackend(
             rank.group, Topology(rank.index, case.nodes), roll
         )
-    return first_difference(
-        got, playing.solve_by_reference(rank.state["reference"], case, rank.index)
-    )
+    wanted = playing.solve_by_reference(rank.state["reference"], case, rank.index)
+    return first_difference(got, wanted), backends

@@ -50,7 +50,7 @@ def cases(
     else:
         node_of_rank = [0] * draw(st.sampled_from([*range(2, max_ranks + 1), max_ranks, 1]))
         if several_nodes:
-            node_of_rank = draw(st.sampled_from(_topologies(len(node_of_rank))))
+            node_of_rank = draw(st.sampled_from(divisions(len(node_of_rank))))
     num_ranks = len(node_of_rank)
     history = _History(draw, num_ranks, max_tokens, max_elements)
     if mode == "mixed":
@@ -232,7 +232,7 @@ _PAYLOADS = st.one_of(
 )
 
 
-def _topologies(num_ranks: int) -> Sequence[list[int]]:
+def divisions(num_ranks: int) -> Sequence[list[int]]:
     """One node, then even, interleaved, lopsided and single-rank nodes."""
     ranks = range(num_ranks)
     return [

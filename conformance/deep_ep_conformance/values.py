@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .cases import Step
+from .cases import Case, Step
 
 EARLIER_STATISTICS = 7  # What `cumulative_local_expert_recv_stats` holds before a call.
 
@@ -43,7 +43,16 @@ def expert_ids(
         ids[random.random(num_tokens) < 0.2] = -1
     elif step.routing == "repeated experts":
         ids = np.where(random.random(shape) < 0.5, ids[:, :1], ids)
+    if step.has_distinct_ids or step.expands:
+        ids[np.tril(ids[:, :, None] == ids[:, None, :], -1).any(2)] = -1
     return ids
+
+
+def ids_by_rank(case: Case, index: int) -> list[np.ndarray]:
+    step, num_ranks = case.steps[index], case.num_ranks
+    random = np.random.default_rng([case.seed, index, num_ranks])
+    favourite = random.integers(num_ranks * step.experts_per_rank)
+    return [expert_ids(random, step, count, num_ranks, favourite) for count in step.num_tokens]
 
 
 def any_bits(random: np.random.Generator, rows: int, columns: int, type_name: str) -> Tensor:

@@ -1,16 +1,19 @@
 """The commands and their options."""
 
+import importlib.util
+import math
 import os
+from collections.abc import Collection
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, NoReturn
 
 import typer
 
 from deep_ep_reference import EPError
 
-from .. import alias
+from .. import alias, settings
 from ..diagnosis import dumps, offline
-from . import demo, launchers, ranks
+from . import demo, launchers, precompile, ranks
 from .doctor import examination
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -27,8 +30,8 @@ def run_with_alias(command: Annotated[list[str], typer.Argument(metavar="-- COMM
     try:
         os.execvpe(command[0], command, alias.with_alias(os.environ))
     except OSError as error:
-        typer.echo(f"Cannot run {command[0]}: {error.strerror}.", err=True)
-        raise typer.Exit(127 if isinstance(error, FileNotFoundError) else 126) from None
+        status = 127 if isinstance(error, FileNotFoundError) else 126  # As a shell has it.
+        _fail(f"Cannot run {command[0]}: {error.strerror}.", status)
 
 
 @app.command("alias-path")
@@ -55,8 +58,7 @@ def run_demo(
     try:
         ranks.run(demo.main, num_ranks)
     except EPError as error:
-        typer.echo(f"{type(error).__name__}: {error}", err=True)
-        raise typer.Exit(1) from None
+        _fail(f"{type(error).__name__}: {error}")
 
 
 @app.command("doctor")
@@ -82,6 +84,104 @@ def run_doctor(
         raise typer.Exit(int(diagnosis.has_failed))
 
 
+@app.command("conformance")
+def run_conformance(
+    module: Annotated[str, typer.Option(help="Any module with DeepEP's API.")] = "deep_ep_fast",
+    profile: Annotated[str, typer.Option(metavar="quick|full")] = "quick",
+    promises: Annotated[
+        str | None,
+        typer.Option(
+            metavar="deepep|all",
+            show_default=False,
+            help="deepep: only what DeepEP promises. all: also row order, any shape and errors. "
+            "Default: all for deep_ep_fast, else deepep.",
+        ),
+    ] = None,
+    mode: Annotated[
+        str | None,
+        typer.Option(metavar="throughput|low-latency|elastic|mixed", help="Test only this one."),
+    ] = None,
+    require: Annotated[
+        str | None, typer.Option(metavar="fast", help="Fail if the module runs its reference.")
+    ] = None,
+    seed: int = 0,
+    seconds: Annotated[
+        float | None, typer.Option(min=0, help="A time budget, which the cells share.")
+    ] = None,
+    case_seconds: Annotated[float, typer.Option(min=1, help="When a case counts as hung.")] = 120,
+    num_ranks: Annotated[
+        int | None,
+        typer.Option(
+            "--ranks",
+            min=1,
+            show_default=False,
+            help="Rank processes to start. Default: one a GPU, else 4 for quick and 8 for full. "
+            "Under torchrun or srun, its ranks are used.",
+        ),
+    ] = None,
+    junit: Annotated[Path | None, typer.Option(help="Write JUnit XML to this file.")] = None,
+    fail_fast: Annotated[bool, typer.Option("--fail-fast", help="Stop at a failed cell.")] = False,
+) -> None:
+    """Compare a module with the reference on generated cases. Exits with 1 if it differs."""
+    if importlib.util.find_spec("hypothesis") is None:
+        _fail("This command needs hypothesis. Install this package with its extra [conformance].")
+    from deep_ep_conformance import RankFailure
+    from deep_ep_conformance.suite import cells, running
+    from deep_ep_conformance.suite.junit import write_junit
+
+    from . import conformance
+
+    promises = promises or ("all" if module == "deep_ep_fast" else "deepep")
+    options = running.Options(
+        module,
+        cells.PROFILES[_choice("--profile", profile, cells.PROFILES)],
+        cells.PROMISES[
+            : 1 if _choice("--promises", promises, ("deepep", "all")) == "deepep" else None
+        ],
+        seed,
+        math.inf if seconds is None else seconds,
+        case_seconds,
+        requires_fast=require is not None and _choice("--require", require, ["fast"]) == "fast",
+    )
+    modes = cells.MODES if mode is None else [_choice("--mode", mode, cells.MODES)]
+    chosen = [cell for cell in cells.all_cells() if cell.mode in modes]
+    try:
+        with conformance.open_pool(num_ranks, options.profile.num_ranks) as pool:
+            if pool is None:
+                return
+            outcomes = conformance.run(pool, options, chosen, fail_fast)
+    except (RankFailure, EPError) as error:
+        _fail(f"The suite cannot start on {module}:\n{error}")
+    conformance.summarize(outcomes)
+    if junit is not None:
+        write_junit(outcomes, module, seed, junit)
+    if any(outcome.failures for outcome in outcomes) or not any(o.passed for o in outcomes):
+        raise typer.Exit(1)
+
+
+@app.command("precompile")
+def run_precompile(
+    architectures: Annotated[
+        list[str], typer.Argument(metavar="ARCHITECTURE...", help="Such as sm_90, 90 or 9.0.")
+    ],
+    nodes: Annotated[
+        bool, typer.Option("--nodes", help="Also the kernels for groups that span nodes.")
+    ] = False,
+) -> None:
+    """Fill the kernel cache, which needs no GPU. The same kernels serve all shapes."""
+    numbers = [name.lower().removeprefix("sm_").replace(".", "") for name in architectures]
+    if not all(number.isdecimal() for number in numbers):
+        raise typer.BadParameter(
+            f"an architecture is such as sm_90, not {' '.join(architectures)}."
+        )
+    try:
+        for number in map(int, numbers):
+            precompile.fill_cache(number, nodes)
+            typer.echo(f"sm_{number}: in {settings.cache_dir()}")
+    except (EPError, OSError) as error:
+        _fail(f"Cannot precompile: {error}")
+
+
 @app.command("explain")
 def run_explain(
     folder: Annotated[
@@ -97,10 +197,20 @@ def run_explain(
     folder = folder or dumps.folder()
     texts = offline.explain(folder)
     if not texts:
-        typer.echo(
+        _fail(
             f"There are no dumps in {folder}. A job that ends cleanly leaves none. Others leave "
-            "theirs on each host, or in DEEP_EP_FAST_DUMP_DIR if that is set.",
-            err=True,
+            "theirs on each host, or in DEEP_EP_FAST_DUMP_DIR if that is set."
         )
-        raise typer.Exit(1)
     typer.echo("\n\n".join(texts))
+
+
+def _choice(option: str, given: str, choices: Collection[str]) -> str:
+    choice = given.strip().lower().replace("-", " ").replace("_", " ")
+    if choice not in choices:
+        raise typer.BadParameter(f"{option} must be one of {', '.join(choices)}, not {given!r}.")
+    return choice
+
+
+def _fail(message: str, status: int = 1) -> NoReturn:
+    typer.echo(message, err=True)
+    raise typer.Exit(status)

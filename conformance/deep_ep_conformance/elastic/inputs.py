@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..cases import ELASTIC_COMBINE, ELASTIC_DISPATCH, Case, Step
-from ..values import Inputs, expert_ids, numbers, rows_to_move
+from ..cases import ELASTIC_COMBINE, ELASTIC_DISPATCH, Case
+from ..values import Inputs, ids_by_rank, numbers, rows_to_move
 
 
 class Extent(NamedTuple):
@@ -23,7 +23,7 @@ class CaseInputs:
     def __init__(self, case: Case) -> None:
         self._case = case
         self._ids = {
-            index: self._route(index, step)
+            index: ids_by_rank(case, index)
             for index, step in enumerate(case.steps)
             if step.operation == ELASTIC_DISPATCH
         }
@@ -77,14 +77,3 @@ class CaseInputs:
         for _ in range(step.num_biases):
             inputs.biases.append(numbers(random, num_tokens, step.hidden, step.row_type))
         return inputs
-
-    def _route(self, index: int, step: Step) -> list[np.ndarray]:
-        num_ranks = self._case.num_ranks
-        random = np.random.default_rng([self._case.seed, index, num_ranks])
-        favourite = random.integers(num_ranks * step.experts_per_rank)
-        routes = [
-            expert_ids(random, step, count, num_ranks, favourite) for count in step.num_tokens
-        ]
-        for ids in routes if step.expands else ():  # Which refuses a repeated expert.
-            ids[np.tril(ids[:, :, None] == ids[:, None, :], -1).any(2)] = -1
-        return routes

@@ -59,7 +59,7 @@ class Driver:
     def read(self, index: int) -> Results:
         result = self._results[index]
         if isinstance(result, Received):
-            return result.without_padding()
+            return (result.in_order() if self._case.ignores_row_order else result).without_padding()
         return {"combined_x": result.cpu()}
 
     def _call(self, index: int, given: Inputs) -> None:
@@ -103,6 +103,9 @@ class Driver:
     def _combine(self, index: int, step: Step, given: Inputs, **manner: bool) -> tuple[Any, Any]:
         self._call_hooks(lambda hook: hook.step == step.source)
         x, handle, out = given.x, self._handles[step.source], None
+        if self._case.ignores_row_order:
+            order = self._results[step.source].order()[:, :, None].expand_as(x)
+            x = torch.empty_like(x).scatter_(1, order, x)
         if step.zero_copy:
             self._buffer.get_next_low_latency_combine_buffer(handle).copy_(x)
             x = torch.full_like(x, torch.nan)

@@ -4,14 +4,14 @@ import numpy as np
 import torch
 
 from ..cases import LOW_LATENCY_DISPATCH, Case, Step
-from ..values import Inputs, any_bits, expert_ids, numbers, rows_to_cast
+from ..values import Inputs, any_bits, ids_by_rank, numbers, rows_to_cast
 
 
 class CaseInputs:
     def __init__(self, case: Case) -> None:
         self._case = case
         self._ids = {
-            index: self._route(index, step)
+            index: ids_by_rank(case, index)
             for index, step in enumerate(case.steps)
             if step.operation == LOW_LATENCY_DISPATCH
         }
@@ -26,12 +26,6 @@ class CaseInputs:
         if step.form == "broadcast":
             x[1:] = x[:1]
         return Inputs(x, topk_idx=torch.from_numpy(self._ids[index][rank].astype(step.index_type)))
-
-    def _route(self, index: int, step: Step) -> list[np.ndarray]:
-        num_ranks = self._case.num_ranks
-        random = np.random.default_rng([self._case.seed, index, num_ranks])
-        favourite = random.integers(num_ranks * step.experts_per_rank)
-        return [expert_ids(random, step, count, num_ranks, favourite) for count in step.num_tokens]
 
     def _combine_inputs(self, random: np.random.Generator, step: Step, rank: int) -> Inputs:
         source, num_ranks = self._case.steps[step.source], self._case.num_ranks

@@ -7,6 +7,8 @@ from torch import Tensor
 
 from ..results import Results, bits_of
 
+_LOW_HALF = 0xFFFFFFFF
+
 
 class Received(NamedTuple):
     rows: Tensor
@@ -15,6 +17,29 @@ class Received(NamedTuple):
     source_tokens: Tensor
     ranges: Tensor
     statistics: Tensor | None
+
+    def order(self) -> Tensor:
+        """[L, R * M]: each expert's rows by source rank and token, as the handle names them."""
+        numbers = torch.arange(self.rows.shape[1], device=self.rows.device)
+        firsts, counts = (self.ranges >> 32)[:, :, None], (self.ranges & _LOW_HALF)[:, :, None]
+        sources = ((firsts <= numbers) & (numbers < firsts + counts)).byte().argmax(1)
+        keys = sources * len(numbers) + self.source_tokens
+        return keys.masked_fill(numbers >= self.counts[:, None], 1 << 62).argsort(stable=True)
+
+    def in_order(self) -> "Received":
+        order, counts = self.order(), self.ranges & _LOW_HALF
+
+        def sort(tensor: Tensor) -> Tensor:
+            bits = bits_of(tensor)
+            picked = bits[torch.arange(len(order), device=order.device)[:, None], order]
+            return torch.empty_like(bits).copy_(picked).view(tensor.dtype)
+
+        return self._replace(
+            rows=sort(self.rows),
+            scales=None if self.scales is None else sort(self.scales),
+            source_tokens=sort(self.source_tokens),
+            ranges=(counts.cumsum(1) - counts) << 32 | counts,
+        )
 
     def without_padding(self) -> Results:
         """On the CPU. The rows of all experts follow one another."""

@@ -1,0 +1,109 @@
+"""The cells of the matrix, and how a drawn case is narrowed to one of them."""
+
+import itertools
+from dataclasses import replace
+from typing import NamedTuple
+
+from ..cases import LOW_LATENCY_DISPATCH, Case, Step
+from ..strategies import Mode
+
+# What DeepEP promises too, and what only this project does.
+DEEPEP, ROW_ORDER, ANY_SHAPE, ERRORS = PROMISES = ("deepep", "row order", "any shape", "errors")
+ONE_NODE, SEVERAL_NODES = TOPOLOGIES = ("one node", "several nodes")
+MODES: tuple[Mode, ...] = ("throughput", "low latency", "elastic", "mixed")
+
+_DEEPEP_HIDDEN, _DEEPEP_EXPERTS_PER_RANK = 2048, 4
+
+
+class Profile(NamedTuple):
+    num_ranks: int
+    cases_per_cell: int
+    max_tokens: int  # A multiple of 4, as DeepEP's low-latency mode wants.
+    max_elements: int
+    shrink_seconds: float
+
+
+PROFILES = {"quick": Profile(4, 8, 12, 1 << 12, 15), "full": Profile(8, 100, 128, 1 << 17, 120)}
+
+
+class Cell(NamedTuple):
+    promise: str
+    mode: Mode
+    kind: str  # "BF16", "FP8" or "any".
+    topk: tuple[int, int]  # The least and the most.
+    topology: str
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        least, most = self.topk
+        topk = f"top-{least}" if least == most else f"top-{least}..{most}"
+        return self.promise, self.mode, self.kind, topk, self.topology
+
+    @property
+    def is_plain(self) -> bool:
+        """It keeps to the shapes, types and calls that DeepEP accepts."""
+        return self.promise != ANY_SHAPE
+
+    def narrow(self, case: Case, profile: Profile) -> Case:
+        steps: list[Step] = []
+        least, most = self.topk
+        for step in case.steps:
+            step = replace(step, topk=least + (step.topk - 1) % (most - least + 1))
+            if self.is_plain:
+                step = _plain(step, steps, case, profile)
+                step = replace(step, cast="none") if self.kind == "BF16" else _in_fp8(step)
+            steps.append(step)
+        return replace(
+            case, steps=steps, is_plain=self.is_plain, ignores_row_order=self.promise == DEEPEP
+        )
+
+
+def all_cells() -> list[Cell]:
+    kinds, few, many, product = ("BF16", "FP8"), (2, 8), (9, 64), itertools.product
+    rows = [
+        *product([DEEPEP], MODES[:3], kinds, [(1, 1), few], TOPOLOGIES),
+        *product([ROW_ORDER], ["low latency"], kinds, [few], TOPOLOGIES),
+        *product([ANY_SHAPE], MODES, ["any"], [(1, 8), many], TOPOLOGIES),
+        *product([ERRORS], MODES[:3], ["BF16"], [(2, 2)], TOPOLOGIES),
+    ]
+    return list(map(Cell._make, rows))
+
+
+def _plain(step: Step, earlier: list[Step], case: Case, profile: Profile) -> Step:
+    makes_handle = bool(step.num_tokens)
+    is_overlapped = step.previous_event and step.async_finish
+    return replace(
+        step,
+        hidden=_DEEPEP_HIDDEN,
+        row_type="bfloat16",
+        scale_type=None,
+        num_scales=0,
+        topk=step.topk if makes_handle else earlier[step.source].topk,
+        has_weights=makes_handle or (step.has_weights and "combine" in step.operation),
+        num_tokens=[max(count, 1) for count in step.num_tokens],
+        experts_per_rank=_DEEPEP_EXPERTS_PER_RANK,
+        index_type="int64",
+        has_ids=True,
+        has_distinct_ids=True,
+        drops_tokens=False,
+        spare_rows=step.spare_rows if len(case.nodes) == 1 else None,
+        places=["ordinary"] * len(step.places),
+        max_tokens=profile.max_tokens if step.max_tokens else 0,
+        token_limits=[profile.max_tokens] * len(step.token_limits),
+        clears_slots=False,
+        form="contiguous",
+        num_sms=None,
+        allocate_on_comm_stream=step.allocate_on_comm_stream and is_overlapped,
+        hook_delays=step.hook_delays and [0] * case.num_ranks,
+        out_form=step.out_form and "contiguous",
+    )
+
+
+def _in_fp8(step: Step) -> Step:
+    if step.operation == LOW_LATENCY_DISPATCH:
+        return replace(step, cast="fp8" if step.cast == "none" else step.cast)
+    if "combine" in step.operation:
+        return step
+    return replace(
+        step, row_type="float8_e4m3fn", scale_type="float32", num_scales=step.hidden // 128
+    )

@@ -1,0 +1,83 @@
+"""The promise of errors: what one rank does wrong, all ranks hear of, and none hangs."""
+
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from ..buffers import Buffers, Target
+from ..cases import LOW_LATENCY_DISPATCH, Case, Step
+from ..pool import Rank
+
+BAD_ID, ABSENCE = MISTAKES = ("an expert id out of range", "a rank that makes no call")
+
+_TOKENS, _HIDDEN, _EXPERTS_PER_RANK = 4, 2048, 4
+_TIMEOUT, _GRACE = 1.0, 5.0
+
+
+def commit(
+    rank: Rank, target: Target, nodes: list[int], mode: str, mistake: str
+) -> tuple[str | None, set[str]]:
+    """On each rank of a new group, of which the last errs. What is amiss, and the backends."""
+    step = Step(
+        LOW_LATENCY_DISPATCH,
+        _HIDDEN,
+        "bfloat16",
+        experts_per_rank=_EXPERTS_PER_RANK,
+        max_tokens=_TOKENS,
+    )
+    case = Case(nodes, 0, [step] if mode == "low latency" else [], is_plain=True)
+    ids = torch.arange(2, device=rank.device).repeat(_TOKENS, 1)
+    patient = Buffers(target, case, rank)
+    _dispatcher(patient, case, mode, ids)()
+    patient.check()
+
+    is_culprit, buffers = rank.index == rank.count - 1, patient
+    if mistake == ABSENCE:
+        hasty = replace(target, options=target.options | {"timeout": _TIMEOUT})
+        buffers = Buffers(hasty, case, rank)
+    dispatch = _dispatcher(buffers, case, mode, ids)
+    if is_culprit:
+        ids[1, 1] = rank.count * _EXPERTS_PER_RANK
+    is_absent = is_culprit and mistake == ABSENCE
+    logging.disable(logging.ERROR)  # The errors are wanted here.
+    amiss = None if is_absent else _await_error(rank, dispatch, buffers)
+    dist.barrier(rank.group)
+    for used in (patient, buffers):
+        used.destroy()
+    logging.disable(logging.NOTSET)
+    return amiss, patient.backends()
+
+
+def _await_error(rank: Rank, dispatch: Callable[[], Any], buffers: Buffers) -> str | None:
+    start = time.monotonic()
+    try:
+        dispatch()
+        buffers.check()
+    except Exception as error:
+        if f"rank {rank.count - 1}" not in str(error):
+            return f"the error does not name rank {rank.count - 1}: {error!r}"
+        if (seconds := time.monotonic() - start) > _TIMEOUT + _GRACE:
+            return f"the error came only after {seconds:.0f} s"
+        return None if torch.ones(2, device=rank.device).sum() == 2 else "the device is broken"
+    return "no error was raised"
+
+
+def _dispatcher(buffers: Buffers, case: Case, mode: str, ids: torch.Tensor) -> Callable[[], Any]:
+    x = ids.new_zeros(_TOKENS, _HIDDEN, dtype=torch.bfloat16)
+    weights, num_experts = (
+        torch.ones_like(ids, dtype=torch.float32),
+        case.num_ranks * _EXPERTS_PER_RANK,
+    )
+    if mode == "elastic":
+        elastic = buffers.elastic(Step("", 0, ""))
+        return lambda: elastic.dispatch(x, ids, weights, None, num_experts, _TOKENS)
+    buffer = buffers.classic(case)
+    if mode == "low latency":
+        return lambda: buffer.low_latency_dispatch(x, ids, _TOKENS, num_experts)
+    per_rank, per_node, per_expert, in_rank, _ = buffer.get_dispatch_layout(ids, num_experts)
+    return lambda: buffer.dispatch(x, None, per_rank, per_node, in_rank, per_expert, ids, weights)

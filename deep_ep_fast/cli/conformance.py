@@ -1,0 +1,103 @@
+"""Starts the conformance suite's ranks, and prints its progress and its matrix."""
+
+import os
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from datetime import timedelta
+from urllib.parse import urlparse
+
+import torch
+import torch.distributed as dist
+import typer
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from deep_ep_conformance import RankPool
+from deep_ep_conformance.cluster import launched_pool
+from deep_ep_conformance.pool import START_SECONDS, Seat
+from deep_ep_conformance.suite.cells import PROMISES, TOPOLOGIES, Cell
+from deep_ep_conformance.suite.running import Options, Outcome, run_cells
+from deep_ep_reference import ArgumentError
+
+from . import launchers, mps
+
+
+@contextmanager
+def open_pool(num_ranks: int | None, default: int) -> Iterator[RankPool | None]:
+    """None on all of a launcher's ranks but the first."""
+    num_gpus = torch.cuda.device_count()
+    device = "cuda" if num_gpus else "cpu"
+    if (launch := launchers.find()) is None:
+        size = num_ranks or (num_gpus if num_gpus > 1 else default)
+        sharing = mps.private_daemon() if 0 < num_gpus < size else nullcontext()
+        with sharing, RankPool(size, device) as pool:
+            yield pool
+        return
+    rank, size, local_rank, rendezvous = launch
+    if num_ranks not in (None, size):
+        raise ArgumentError(f"--ranks is {num_ranks}, but the launcher started {size}.")
+    store, _, _ = next(
+        dist.rendezvous(rendezvous, rank, size, timeout=timedelta(seconds=START_SECONDS))
+    )
+    host = urlparse(rendezvous).hostname or os.environ["MASTER_ADDR"]
+    with launched_pool(
+        store, Seat(rank, size, local_rank, host, 0, device, "gloo", {})
+    ) as launched:
+        yield launched
+
+
+def run(pool: RankPool, options: Options, cells: Sequence[Cell], fails_fast: bool) -> list[Outcome]:
+    typer.echo(f"{options.module} on {pool.size} ranks ({pool.device}), seed {options.seed}")
+    outcomes = []
+    for number, outcome in enumerate(run_cells(pool, options, cells), 1):
+        outcomes.append(outcome)
+        if outcome.skipped is None:
+            name = ", ".join(outcome.cell.labels)
+            typer.echo(
+                f"[{number}/{len(cells)}] {name}: {_verdict(outcome)}, {outcome.seconds:.1f} s",
+                err=True,
+            )
+        # Every other cell would only say the same.
+        is_in_vain = options.requires_fast and all(o.backends <= {"reference"} for o in outcomes)
+        if outcome.failures and (fails_fast or (is_in_vain and outcome.backends)):
+            break
+    return outcomes
+
+
+def summarize(outcomes: Sequence[Outcome]) -> None:
+    for outcome in outcomes:
+        for failure in outcome.failures:
+            typer.echo(f"\nFAILED: {', '.join(outcome.cell.labels)}\n{failure}")
+
+    reasons = list(dict.fromkeys(outcome.skipped for outcome in outcomes if outcome.skipped))
+    rows: dict[tuple[str, ...], dict[str, str]] = {}
+    for outcome in outcomes:
+        entry = (
+            f"skipped ({1 + reasons.index(outcome.skipped)})"
+            if outcome.skipped
+            else _verdict(outcome)
+        )
+        rows.setdefault(outcome.cell.labels[:-1], {})[outcome.cell.topology] = entry
+    table = Table("promise", "mode", "type", "top-k", *TOPOLOGIES, box=box.MARKDOWN)
+    for labels, entries in rows.items():
+        table.add_row(*labels, *(entries.get(topology, "") for topology in TOPOLOGIES))
+    Console(width=120).print(table)
+    for number, reason in enumerate(reasons, 1):
+        typer.echo(f"({number}) {reason}")
+
+    for promise in PROMISES:
+        ran = [o for o in outcomes if o.cell.promise == promise and o.skipped is None]
+        if ran:
+            passed, failed = sum(o.passed for o in ran), sum(len(o.failures) for o in ran)
+            typer.echo(f"{promise}: {passed} cases passed, {failed} failed")
+    backends = Counter(backend for outcome in outcomes for backend in outcome.backends)
+    named = ", ".join(f"{backend} in {count} cells" for backend, count in backends.items())
+    typer.echo(f"Backend: {named or 'none ran'}.")
+    if "reference" in backends:
+        typer.echo("The reference was judged by an oracle. Pass --require fast to demand kernels.")
+
+
+def _verdict(outcome: Outcome) -> str:
+    return "FAILED" if outcome.failures else f"{outcome.passed} passed"
