@@ -11,7 +11,7 @@ import pytest
 from support import TORCHRUN
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 EXAMPLES = [
     pytest.param(code, id=page.name)
     for page in PAGES

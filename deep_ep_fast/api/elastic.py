@@ -290,10 +290,10 @@ class ElasticBuffer(Member):
             alignment=1 if alignment is None else whole_number("expert_alignment", alignment, 1),
             heeds_nodes=bool(self.allow_hybrid_mode),
         )
-        most_rows = form._replace(is_expanded=True).fixed_rows(self.num_ranks)[1]
-        within_limit(
-            "the most rows that could arrive, with expert_alignment,", most_rows, _MAX_ROWS
-        )
+        # A compact call counts the gaps too, in its handle.
+        counted = form._replace(is_expanded=True, max_tokens=limit if do_expand else 0)
+        most_rows = counted.fixed_rows(self.num_ranks)[1]
+        within_limit("the most expanded rows, with expert_alignment,", most_rows, _MAX_ROWS)
         return form
 
     def _routes_of(self, handle: object) -> SlotPlan:
