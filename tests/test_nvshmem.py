@@ -57,7 +57,7 @@ def test_the_transport_follows_the_cards_unless_the_user_has_chosen(machine, car
     machine(**dict.fromkeys(chosen, "ucx"))
     with environment.applied(environment.defaults(False, False)):
         assert all(os.environ[name] == "ucx" for name in chosen)
-    assert os.environ.keys() == {"NCCL_SOCKET_IFNAME", *chosen}
+    assert os.environ.keys() - {"PYTEST_CURRENT_TEST"} == {"NCCL_SOCKET_IFNAME", *chosen}
 
 
 @pytest.mark.parametrize(

@@ -132,8 +132,9 @@ def test_a_rank_that_holds_the_gil_is_told_from_a_dead_one(rank):
     dist.barrier(rank.group)
 
 
-def lose_a_rank_on_another_host(rank):
-    with mock.patch.object(processes, "_pid_space", return_value=f"host {rank.index}"):
+def lose_a_rank_in_another_container(rank):
+    namespaces = {"net": "shared", "pid": f"container {rank.index}"}
+    with mock.patch.object(processes, "_namespace", namespaces.get):
         buffer, batch = hasty_buffer(rank), Batch(rank)
         dist.barrier(rank.group)
         if rank.index == 2:
@@ -144,7 +145,7 @@ def lose_a_rank_on_another_host(rank):
 
 
 def test_a_rank_that_cannot_be_looked_at_is_still_named():
-    run_losing("cpu", [2], lose_a_rank_on_another_host)
+    run_losing("cpu", [2], lose_a_rank_in_another_container)
 
 
 def lose_the_store(rank, how):

@@ -6,7 +6,8 @@ import socket
 import sys
 import threading
 import traceback
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from enum import Enum
 from pathlib import Path
 from types import FrameType
@@ -84,9 +85,29 @@ def stack_at(error: BaseException) -> list[str]:
     return [_name_frame(frame, line) for frame, line in frames]
 
 
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """Python 3.11 may collect garbage while it makes a frame object for another thread.
+
+    It can then deadlock (CPython gh-106883). A finalizer could also let that thread end the frame.
+    """
+    if sys.version_info[:2] != (3, 11):
+        yield
+        return
+    with _collector_lock:
+        was_enabled = gc.isenabled()
+        gc.disable()
+        try:
+            yield
+        finally:
+            if was_enabled:
+                gc.enable()
+
+
+@_without_collections()
 def stack_of(thread: int) -> list[str]:
     """Its innermost frames, outermost first. The main thread's, if that one has ended."""
-    frames = _current_frames()
+    frames = sys._current_frames()
     frame = frames.get(thread) or frames.get(threading.main_thread().ident or 0)
     lines: list[str] = []
     while frame is not None and len(lines) < _STACK_FRAMES:
@@ -98,20 +119,6 @@ def stack_of(thread: int) -> list[str]:
 
 def _name_frame(frame: FrameType, line: int) -> str:
     return f'File "{frame.f_code.co_filename[-200:]}", line {line}, in {frame.f_code.co_name}'
-
-
-def _current_frames() -> dict[int, FrameType]:
-    """Python 3.11 can deadlock if it collects garbage inside this call (CPython gh-106883)."""
-    if sys.version_info[:2] != (3, 11):
-        return sys._current_frames()
-    with _collector_lock:
-        was_enabled = gc.isenabled()
-        gc.disable()
-        try:
-            return sys._current_frames()
-        finally:
-            if was_enabled:
-                gc.enable()
 
 
 def _stat(pid: int) -> list[str]:
