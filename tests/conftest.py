@@ -3,7 +3,7 @@ import torch
 
 from deep_ep_conformance import RankPool
 from deep_ep_fast.cli import mps
-from support import variables
+from support import SHARED_GROUP, variables
 
 
 def pytest_collection_modifyitems(items):
@@ -26,15 +26,27 @@ def shared_gpu():
 
 
 @pytest.fixture(scope="session")
-def cpu_pool():
+def cpu_ranks():
     with RankPool(8, environment={"CUDA_VISIBLE_DEVICES": ""}) as pool:
         yield pool
 
 
 @pytest.fixture(scope="session")
-def gpu_pool(shared_gpu):
+def gpu_ranks(shared_gpu):
     with RankPool(8, "cuda") as pool:
         yield pool
+
+
+@pytest.fixture
+def cpu_pool(cpu_ranks):
+    yield cpu_ranks
+    cpu_ranks.dissolve_groups(keep=SHARED_GROUP)
+
+
+@pytest.fixture
+def gpu_pool(gpu_ranks):
+    yield gpu_ranks
+    gpu_ranks.dissolve_groups(keep=SHARED_GROUP)
 
 
 @pytest.fixture(params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])

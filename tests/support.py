@@ -14,6 +14,7 @@ import torch
 import deep_ep_fast as ep
 
 TIMEOUT, SHORT = 30, 1
+SHARED_GROUP = "shared"
 TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
 
 
@@ -30,7 +31,7 @@ def on_ranks(num_ranks, fresh=True, timeout=120):
         @functools.wraps(body)
         def test(**fixtures):
             arguments = [fixtures[name] for name in others]
-            key = None if fresh else "shared"
+            key = None if fresh else SHARED_GROUP
             fixtures[pool_name].run(
                 _call_body, test, *arguments, num_ranks=num_ranks, group_key=key, timeout=timeout
             )

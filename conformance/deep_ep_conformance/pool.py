@@ -62,6 +62,10 @@ class _Job(NamedTuple):
     group_key: Hashable | None
 
 
+class _Dissolution(NamedTuple):
+    keep: Hashable | None
+
+
 class RankPool:
     """Starts on first use. With fewer GPUs than ranks they share; run them under MPS then."""
 
@@ -96,6 +100,20 @@ class RankPool:
         Runs with equal `group_key` and `num_ranks` share their group. Without a key it is new.
         """
         job = _Job(function, arguments, num_ranks or self.size, group_key)
+        return self._ask(job, timeout)[self.size - job.num_ranks :]
+
+    def dissolve_groups(self, keep: Hashable | None = None) -> None:
+        """All that runs share, but for one key's. Idle buffers still cost threads and memory."""
+        if self._connections:
+            self._ask(_Dissolution(keep), START_SECONDS)
+
+    def close(self) -> None:
+        for connection in self._connections:
+            connection.close()
+        end_processes(self._processes)
+        self._processes, self._connections = [], []
+
+    def _ask(self, job: _Job | _Dissolution, timeout: float) -> list[Any]:
         try:
             if not self._connections:
                 self._launch()
@@ -103,16 +121,10 @@ class RankPool:
             for connection in self._connections:
                 with suppress(ConnectionError):  # Collecting will say that it died.
                     connection.send(job)
-            return self._collect(timeout)[self.size - job.num_ranks :]
+            return self._collect(timeout)
         except BaseException:
             self.close()  # The ranks may be out of step.
             raise
-
-    def close(self) -> None:
-        for connection in self._connections:
-            connection.close()
-        end_processes(self._processes)
-        self._processes, self._connections = [], []
 
     def _launch(self) -> None:
         self._store = dist.TCPStore(_HOME, 0, is_master=True, wait_for_workers=False)
@@ -198,12 +210,17 @@ def serve(connection: Connection, seat: Seat) -> None:
     dist.init_process_group(backend, store=store, rank=process, world_size=size, timeout=patience)
     _reply(connection, None, None)
 
-    shared: dict[Hashable, Rank | None] = {}
+    shared: dict[tuple[Hashable, int], Rank | None] = {}
     while True:
         try:
-            job: _Job = connection.recv()
+            job: _Job | _Dissolution = connection.recv()
         except (EOFError, ConnectionError):
             break
+        if isinstance(job, _Dissolution):
+            for key in [key for key in shared if key[0] != job.keep]:
+                _dissolve(shared.pop(key))
+            _reply(connection, None, None)
+            continue
         key = (job.group_key, job.num_ranks)
         if key not in shared:
             # The last processes, so that a rank in the group is not its global rank.
@@ -212,10 +229,10 @@ def serve(connection: Connection, seat: Seat) -> None:
             shared[key] = (
                 Rank(process - first, job.num_ranks, group, device) if process >= first else None
             )
+            del group  # Its buffers are released with it.
         _run(connection, job, shared[key])
         if job.group_key is None:
             _dissolve(shared.pop(key))
-            group = None
     atexit._run_exitfuncs()
     os._exit(0)  # Tearing down groups whose peers have left can take until their timeout.
 

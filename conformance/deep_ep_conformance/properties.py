@@ -90,8 +90,11 @@ def check_random_cases(
     ran: Counter[int] = Counter()
 
     def check(case: Case) -> None:
-        hypothesis.note(f"Replay with: {replay_command(target, case)}")
-        check_case(pool, target, case)
+        try:
+            check_case(pool, target, case)
+        except Exception:
+            hypothesis.note(f"Replay with: {replay_command(target, case)}")
+            raise
         ran[case.num_ranks] += 1
 
     drawn = cases(pool.size, max_tokens, max_elements, several_nodes, mode, topologies)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cache
 from typing import Any, Literal
 
 from hypothesis import strategies as st
@@ -249,12 +250,14 @@ def _per_rank(elements: st.SearchStrategy[Any], num_ranks: int) -> st.SearchStra
     return alike | st.lists(elements, min_size=num_ranks, max_size=num_ranks)
 
 
+@cache  # Hypothesis validates each new strategy, which takes longer than drawing from it.
 def _widths(widest: int) -> st.SearchStrategy[int]:
     aligned = st.integers(1, 64).map(lambda units: 16 * units)
     widths = st.integers(1, 300) | aligned | st.sampled_from(MODEL_WIDTHS)
     return widths.map(lambda width: min(width, max(widest // 16 * 16, 1)))
 
 
+@cache
 def _manner(num_ranks: int) -> st.SearchStrategy[dict[str, Any]]:
     return st.fixed_dictionaries(
         {
@@ -268,6 +271,7 @@ def _manner(num_ranks: int) -> st.SearchStrategy[dict[str, Any]]:
     )
 
 
+@cache
 def _low_latency_manner(num_ranks: int) -> st.SearchStrategy[dict[str, Any]]:
     hooks = {
         "hook_delays": _per_rank(st.integers(0, 5), num_ranks),
@@ -277,6 +281,7 @@ def _low_latency_manner(num_ranks: int) -> st.SearchStrategy[dict[str, Any]]:
     return st.one_of([st.fixed_dictionaries({"form": _FORMS, **way}) for way in (*ways, hooks)])
 
 
+@cache
 def _routing(num_ranks: int, max_tokens: int) -> st.SearchStrategy[dict[str, Any]]:
     tokens = st.integers(0, min(12, max_tokens)) | st.sampled_from(range(max_tokens + 1))
     return st.fixed_dictionaries(
