@@ -3,7 +3,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 CUDA_SOURCES := $(shell find csrc -type f) $(wildcard tests/*/*.cuh)
 
-.PHONY: demo test bench lint format
+.PHONY: setup demo test bench lint format
+
+setup: .venv/installed
 
 demo: .venv/installed
 	$(BIN)/deep-ep-fast demo $(ARGS)
@@ -26,7 +28,9 @@ format: .venv/installed
 	$(BIN)/clang-format -i $(CUDA_SOURCES)
 
 # Kernels are read from csrc/ when they are compiled. Only the host module needs a new build.
+# Unlike pip, compileall uses all cores. Some packages hold files that it cannot compile.
 .venv/installed: pyproject.toml constraints.txt CMakeLists.txt $(wildcard csrc/*.h csrc/host/*)
 	test -d .venv || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[cu13,dev,clients]"
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable ".[cu13,dev,clients]"
+	-$(BIN)/python -m compileall -qq -j 0 .venv/lib deep_ep_fast reference conformance
 	touch $@

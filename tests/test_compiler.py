@@ -34,6 +34,7 @@ def source(tmp_path, monkeypatch):
     return folder / "protocol.h"
 
 
+@pytest.mark.busy
 @pytest.mark.parametrize("architecture", [80, 89, 90, 100, 120])
 def test_every_kernel_compiles(architecture):  # DeepEP#87
     cubins = compiler.cubins_for(architecture)

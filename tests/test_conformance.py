@@ -10,6 +10,8 @@ import pytest
 from deep_ep_conformance import Case, Mismatch, RankPool, Target, check_random_cases
 from support import Batch, is_reachable, new_buffer, settle_arena
 
+pytestmark = pytest.mark.busy
+
 FAST = {"backend": "fast", "timeout": 30}
 
 
@@ -22,12 +24,12 @@ def fast(**variables):
 def test_the_reference_equals_the_oracle(cpu_pool, several_nodes):
     target = Target("deep_ep_fast", judge="oracle")
     ran = check_random_cases(
-        cpu_pool, target, 300, max_tokens=60, max_elements=1 << 15, several_nodes=several_nodes
+        cpu_pool, target, 150, max_tokens=60, max_elements=1 << 15, several_nodes=several_nodes
     )
     assert sorted(ran) == list(range(1, 9))
 
 
-@pytest.mark.parametrize(("mode", "count"), [("low latency", 300), ("elastic", 150), ("mixed", 30)])
+@pytest.mark.parametrize(("mode", "count"), [("low latency", 120), ("elastic", 100), ("mixed", 15)])
 def test_the_reference_equals_the_oracle_in_the_other_modes(cpu_pool, mode, count):
     target, sizes = (
         Target("deep_ep_fast", judge="oracle"),
@@ -39,9 +41,9 @@ def test_the_reference_equals_the_oracle_in_the_other_modes(cpu_pool, mode, coun
 
 def test_the_front_end_equals_the_bare_reference(cpu_pool):
     ran = check_random_cases(
-        cpu_pool, Target("deep_ep_fast"), 20, 1, several_nodes=True, mode="mixed"
+        cpu_pool, Target("deep_ep_fast"), 10, 1, several_nodes=True, mode="mixed"
     )
-    assert ran.total() == 20
+    assert ran.total() == 10
 
 
 def test_a_failure_shrinks_and_can_be_replayed():

@@ -8,10 +8,12 @@ import torch
 
 from support import on_ranks, options_for
 
-pytestmark = pytest.mark.skipif(
-    importlib.util.find_spec("transformers") is None,
-    reason="transformers is not installed",
-)
+pytestmark = [
+    pytest.mark.busy,
+    pytest.mark.skipif(
+        importlib.util.find_spec("transformers") is None, reason="transformers is not installed"
+    ),
+]
 
 
 def assert_generates_alike(rank, model, prompts, tolerance):

@@ -13,6 +13,8 @@ import deep_ep_fast as ep
 from dense_moe import DenseMoE
 from support import assert_same, on_ranks, options_for, raises_promptly
 
+pytestmark = pytest.mark.busy
+
 UNEVEN = [[19, 7], [5, 40], [0, 9]]
 
 

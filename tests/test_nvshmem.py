@@ -22,6 +22,7 @@ from faults import in_own_group
 from support import Batch, assert_same, logged, new_buffer, raises_promptly
 
 
+@pytest.mark.busy
 @pytest.mark.parametrize("architecture", [80, 100])
 def test_the_kernels_link_with_nvshmem(architecture, tmp_path, monkeypatch):
     monkeypatch.setenv("DEEP_EP_FAST_CACHE_DIR", str(tmp_path))

@@ -5,26 +5,30 @@ import shlex
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 from xml.etree import ElementTree
 
 import pytest
+import torch
+from typer.testing import CliRunner
 
 from deep_ep_conformance import RankPool
 from deep_ep_conformance.suite.cells import PROFILES, PROMISES, all_cells
 from deep_ep_conformance.suite.running import Options, run_cells
+from deep_ep_fast.cli.app import app
 from support import TORCHRUN
 
 ON_CPU = {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
-FAULTS = {  # Each one's mode, and what the report says.
+FAULTS = {  # A label of the cells that catch each, and what the report says.
     "two rows swapped": ("throughput", "recv_x differs"),
-    "a wrong scale": ("throughput", "recv_scales differs"),
+    "a wrong scale": ("FP8", "recv_scales differs"),
     "a dropped bias": ("throughput", "combined_x differs"),
     "a stale flag": ("throughput", "recv_x differs"),
     "global ids": ("throughput", "recv_topk_idx differs"),
     "counts not aligned": ("throughput", "num_recv_tokens_per_expert_list is"),
     "flushed denormals": ("throughput", "combined_x differs"),
     "a changed input": ("throughput", "an input was modified"),
-    "a swallowed error": ("throughput", "no error was raised"),
+    "a swallowed error": ("errors", "no error was raised"),
     "rounded scales": ("low latency", "recv_scales differs"),
     "weights in BF16": ("low latency", "combined_x differs"),
     "a stale hook": ("mixed", "recv_count differs"),
@@ -33,15 +37,15 @@ FAULTS = {  # Each one's mode, and what the report says.
 }
 
 
-def outcomes_of(fault, mode, promises=PROMISES, mark=""):
+def outcomes_of(fault, label, promises=PROMISES, mark=""):
     options = Options("planted", PROFILES["quick"]._replace(shrink_seconds=0), promises)
     with RankPool(2, environment=ON_CPU | {"PLANTED": fault, "PLANTED_MARK": str(mark)}) as pool:
-        yield from run_cells(pool, options, [cell for cell in all_cells() if cell.mode == mode])
+        yield from run_cells(pool, options, [cell for cell in all_cells() if label in cell.labels])
 
 
-def command(*options, launcher=(), **variables):
+def run_python(*arguments, **variables):
     return subprocess.run(
-        [sys.executable, *launcher, "-m", "deep_ep_fast", "conformance", *map(str, options)],
+        [sys.executable, *arguments],
         env=os.environ | ON_CPU | variables,
         cwd=Path(__file__).parent,
         capture_output=True,
@@ -49,10 +53,17 @@ def command(*options, launcher=(), **variables):
     )
 
 
+def command(options, *more, **variables):
+    """In this process, which has already imported torch."""
+    arguments = ["conformance", "--ranks", "2", *options.split(), *map(str, more)]
+    with mock.patch.object(torch.cuda, "device_count", return_value=0):
+        return CliRunner().invoke(app, arguments, env=ON_CPU | variables, catch_exceptions=False)
+
+
 @pytest.mark.parametrize("fault", FAULTS)
 def test_the_quick_profile_catches_a_planted_fault(fault):
-    mode, said = FAULTS[fault]
-    caught = next(outcome for outcome in outcomes_of(fault, mode) if outcome.failures)
+    label, said = FAULTS[fault]
+    caught = next(outcome for outcome in outcomes_of(fault, label) if outcome.failures)
     assert said in caught.failures[0].text
 
 
@@ -70,9 +81,9 @@ def test_a_crash_costs_one_case(tmp_path):
 
 
 def test_under_a_launcher_a_hang_costs_one_case(tmp_path):
-    run = command(
-        *("--module", "planted", "--mode", "throughput", "--case-seconds", 8),
-        launcher=[*TORCHRUN, "--nproc-per-node=2"],
+    options = "--module planted --mode throughput --case-seconds 8"
+    run = run_python(
+        *(*TORCHRUN, "--nproc-per-node=2", "-m", "deep_ep_fast", "conformance", *options.split()),
         PLANTED="a hang",
         PLANTED_MARK=str(tmp_path / "mark"),
     )
@@ -81,32 +92,24 @@ def test_under_a_launcher_a_hang_costs_one_case(tmp_path):
 
 
 def test_a_failure_is_shrunk_and_reported_with_its_replay(tmp_path):
-    options = shlex.split("--module planted --ranks 2 --fail-fast --seed 3")
-    run = command(*options, "--junit", tmp_path / "out" / "junit.xml", PLANTED="reversed sums")
-    assert run.returncode == 1 and "FAILED: deepep, throughput, BF16, top-1, one node" in run.stdout
-    (failure,) = ElementTree.parse(tmp_path / "out" / "junit.xml").iter("failure")
+    junit = tmp_path / "out" / "junit.xml"
+    run = command("--module planted --fail-fast --seed 3 --junit", junit, PLANTED="reversed sums")
+    assert run.exit_code == 1 and "FAILED: deepep, throughput, BF16, top-1, one node" in run.stdout
+    (failure,) = ElementTree.parse(junit).iter("failure")
     assert failure.text in run.stdout
 
     _, *replay = shlex.split(failure.text.partition("Replay with: ")[2])
     assert replay[-1].count('"operation"') == 2
-    variables = os.environ | {"PLANTED": "reversed sums"}
-    again = subprocess.run(
-        [sys.executable, *replay],
-        env=variables,
-        cwd=Path(__file__).parent,
-        capture_output=True,
-        text=True,
-    )
+    again = run_python(*replay, PLANTED="reversed sums")
     assert again.returncode == 1 and "combined_x differs" in again.stderr
 
 
 def test_a_sound_module_passes_and_what_was_skipped_is_explained(tmp_path):
-    options = shlex.split("--ranks 2 --mode Low-Latency --promises deepep --seconds 60")
-    run = command(*options, "--junit", tmp_path / "junit.xml")
-    assert run.returncode == 0, run.stderr
+    run = command("--mode Low-Latency --promises deepep --seconds 60 --junit", tmp_path / "out.xml")
+    assert run.exit_code == 0, run.output
     for said in ("Backend: reference", "skipped (1)", "(1) that promise was not asked for"):
         assert said in run.stdout
-    (suite,) = ElementTree.parse(tmp_path / "junit.xml").getroot()
+    (suite,) = ElementTree.parse(tmp_path / "out.xml").getroot()
     assert [suite.get(name) for name in ("tests", "failures", "skipped")] == ["18", "0", "10"]
 
 
@@ -120,8 +123,8 @@ def test_a_sound_module_passes_and_what_was_skipped_is_explained(tmp_path):
     ],
 )
 def test_a_run_that_shows_nothing_fails(options, said):
-    run = command("--ranks", 2, *options.split())
-    assert run.returncode == 1 and said in run.stdout + run.stderr
+    run = command(options)
+    assert run.exit_code == 1 and said in run.output
 
 
 @pytest.mark.gpu

@@ -16,6 +16,8 @@ from deep_ep_conformance import RankPool
 from dense_moe import HIDDEN, TOPK, DenseMoE, run_experts
 from support import assert_same, options_for, variables
 
+pytestmark = pytest.mark.busy
+
 GROWING = [[19, 7], [19, 45], [3, 45]]  # One rank's batch grows, and it alone builds a new buffer.
 
 
