@@ -163,6 +163,11 @@ def with_id(batch, value):
     return ids
 
 
+def wide(tensor, *shape):
+    """Of any size, without taking memory."""
+    return tensor.new_zeros(()).expand(shape)
+
+
 def variables(**values):
     named = {f"DEEP_EP_FAST_{name.upper()}": str(value) for name, value in values.items()}
     return mock.patch.dict(os.environ, named)

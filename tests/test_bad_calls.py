@@ -8,14 +8,9 @@ import torch
 
 import deep_ep_fast as ep
 from deep_ep_fast import ArgumentError, CapacityError, RankMismatch
-from support import Batch, assert_same, logged, new_buffer, on_ranks, raises_promptly, with_id
+from support import Batch, assert_same, logged, new_buffer, on_ranks, raises_promptly, wide, with_id
 
 FP8 = torch.float8_e4m3fn
-
-
-def wide(tensor, *shape):
-    """Of any size, without taking memory."""
-    return tensor.new_zeros(()).expand(shape)
 
 
 # What rank 1 passes instead, the error, and what the message must say.

@@ -77,7 +77,10 @@ def device_of(x: object) -> torch.device | None:
 
 
 class TensorChecks:
-    """The checks of one call, whose tensors must all be on `device`."""
+    """The checks of one call, whose tensors must all be on `device`.
+
+    None copies, so that a refused call allocates nothing. `dense` follows the last of them.
+    """
 
     def __init__(self, device: torch.device | None) -> None:
         self._device = device
@@ -88,7 +91,7 @@ class TensorChecks:
             rows = self._rows("x", x, num_tokens, None)
             if rows.element_size() != 1:
                 check_type("x", rows.dtype, SUMMED_TYPES, ", or of a one-byte type such as FP8")
-            return Payload(dense(rows))
+            return Payload(rows)
         if len(x) != 2:
             raise ArgumentError(f"x must be a tensor or a pair (data, scales), not {len(x)} items.")
         rows = self._rows("x[0]", x[0], num_tokens, None)
@@ -101,10 +104,10 @@ class TensorChecks:
         scales = self._tensor("x[1]", x[1], (len(rows),) if is_flat else (len(rows), "scales"))
         num_bytes = (1 if is_flat else scales.shape[1]) * scales.element_size()
         within_limit("the size of a token's scales in bytes", num_bytes, MAX_SCALE_BYTES)
-        return Payload(dense(rows), dense(scales))
+        return Payload(rows, scales)
 
     def summed(self, x: object, num_rows: int) -> Tensor:
-        return dense(self._rows("x", x, num_rows, SUMMED_TYPES))
+        return self._rows("x", x, num_rows, SUMMED_TYPES)
 
     def biases(self, bias: object, num_tokens: int, rows: Tensor) -> list[Tensor]:
         given = bias if isinstance(bias, tuple | list) else [bias]
@@ -112,7 +115,7 @@ class TensorChecks:
             raise ArgumentError(f"bias must be one tensor or two, not {len(given)}.")
         shape = (num_tokens, rows.shape[1])
         return [
-            dense(self._tensor("bias", tensor, shape, [rows.dtype]))
+            self._tensor("bias", tensor, shape, [rows.dtype])
             for tensor in given
             if tensor is not None
         ]
@@ -121,25 +124,23 @@ class TensorChecks:
         ids = self._tensor("topk_idx", topk_idx, (num_tokens, "top-k"), INDEX_TYPES)
         within_limit("the number of tokens", ids.shape[0], MAX_TOKENS)
         within_limit("top-k", ids.shape[1], MAX_TOPK)
-        return dense(ids)
+        return ids
 
     def weights(self, topk_weights: object, num_rows: int, topk: int | str | None) -> Tensor:
         """Without `topk`, one for each row."""
         shape = (num_rows,) if topk is None else (num_rows, topk)
         weights = self._tensor("topk_weights", topk_weights, shape, WEIGHT_TYPES)
         within_limit("top-k", weights.shape[1:].numel(), MAX_TOPK)
-        return dense(weights, torch.float32)
+        return weights
 
     def marks(self, is_token_in_rank: object, num_tokens: int, num_ranks: int) -> Tensor:
         shape = (num_tokens, num_ranks)
-        return dense(
-            self._tensor("is_token_in_rank", is_token_in_rank, shape, _MARK_TYPES), torch.bool
-        )
+        return self._tensor("is_token_in_rank", is_token_in_rank, shape, _MARK_TYPES)
 
     def expert_counts(self, per_expert: object, num_ranks: int) -> Tensor:
         counts = self._tensor("num_tokens_per_expert", per_expert, ("experts",), INDEX_TYPES)
         expert_count(counts.shape[0], num_ranks)
-        return dense(counts, torch.int32)
+        return counts
 
     def _rows(
         self, name: str, value: object, count: int | str, types: Collection[torch.dtype] | None
@@ -207,3 +208,17 @@ def dense(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     bits = tensor.view(torch.uint8) if tensor.element_size() == 1 else tensor
     copy = bits.clone(memory_format=torch.contiguous_format)
     return copy if bits is tensor else copy.view(tensor.dtype)
+
+
+def dense_payload(
+    rows: Tensor,
+    scales: Tensor | None = None,
+    topk_idx: Tensor | None = None,
+    topk_weights: Tensor | None = None,
+) -> Payload:
+    return Payload(
+        dense(rows),
+        None if scales is None else dense(scales),
+        None if topk_idx is None else dense(topk_idx),
+        None if topk_weights is None else dense(topk_weights, torch.float32),
+    )

@@ -10,7 +10,7 @@ from torch import Tensor
 from deep_ep_reference import ArgumentError, CapacityError, Payload, Routing
 
 from . import arguments
-from .arguments import whole_number, within_limit
+from .arguments import dense, dense_payload, whole_number, within_limit
 from .config import Config
 from .events import EventHandle, EventOverlap
 from .handle import Handle
@@ -83,7 +83,7 @@ class Buffer(LowLatencyMode):
         with self._operation(None) as operation:
             num_experts = arguments.expert_count(num_experts, self.group_size)
             checks = operation.start(arguments.device_of(topk_idx), overlap)
-            layout = operation.layout(checks.expert_ids(topk_idx, "tokens"), num_experts)
+            layout = operation.layout(dense(checks.expert_ids(topk_idx, "tokens")), num_experts)
         return *layout, operation.event
 
     def dispatch(
@@ -128,9 +128,10 @@ class Buffer(LowLatencyMode):
                 topk = "top-k" if ids is None else ids.shape[1]
                 weights = checks.weights(topk_weights, num_tokens, topk)
 
-            payload = Payload(rows, scales, ids, weights)
+            payload = dense_payload(rows, scales, ids, weights)
+            marks, per_expert = dense(marks, torch.bool), dense(per_expert, torch.int32)
             self._declare(operation, payload, config, per_expert.shape[0])
-            routing = Routing(marks, per_expert, ids, fixed_rows)
+            routing = Routing(marks, per_expert, payload.topk_idx, fixed_rows)
             plan, counts, received = operation.dispatch(routing, payload)
         self._backend = operation.ran_on
         counts = [count + -count % alignment for count in counts]
@@ -147,7 +148,7 @@ class Buffer(LowLatencyMode):
                     "with a handle only rows travel. Omit topk_idx and topk_weights."
                 )
             plan = arguments.plan_of(handle, self._session.topology)
-            payload = checks.dispatched(x, plan.send_index.shape[0])
+            payload = dense_payload(*checks.dispatched(x, plan.send_index.shape[0]))
             self._declare(operation, payload, config)
             received = operation.scatter(operation.adopt(plan, payload.rows.device), payload)
         self._backend = operation.ran_on
@@ -177,7 +178,7 @@ class Buffer(LowLatencyMode):
             weights = None
             if topk_weights is not None:
                 weights = checks.weights(topk_weights, plan.num_rows, "top-k")
-            payload = Payload(rows, topk_weights=weights)
+            payload, biases = dense_payload(rows, topk_weights=weights), list(map(dense, biases))
             self._declare(operation, payload, config)
             combined = operation.gather(operation.adopt(plan, rows.device), payload, biases)
         self._backend = operation.ran_on

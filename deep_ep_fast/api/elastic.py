@@ -23,7 +23,7 @@ from deep_ep_reference import (
 from .. import settings
 from ..cuda.geometry import staging_bytes_per_peer
 from . import arguments
-from .arguments import whole_number, within_limit
+from .arguments import dense, dense_payload, whole_number, within_limit
 from .elastic_handle import EPHandle
 from .events import EventHandle, EventOverlap
 from .low_latency_checks import received_tally
@@ -144,10 +144,10 @@ class ElasticBuffer(Member):
                 checks = operation.start(arguments.device_of(x), overlap)
                 routes = self._routes_of(handle)
                 _check_repeat(routes.form, topk_idx, num_experts, expert_alignment, do_expand)
-                payload = checks.dispatched(x, routes.sent_ids.shape[0])
+                rows, scales, _, weights = checks.dispatched(x, routes.sent_ids.shape[0])
                 if topk_weights is not None:
                     weights = checks.weights(topk_weights, *routes.sent_ids.shape)
-                    payload = payload._replace(topk_weights=weights)
+                payload = dense_payload(rows, scales, None, weights)
                 self._declare(operation, payload, routes.form, num_sms or handle._asked_sms)
                 routes = operation.adopt(routes, payload.rows.device)
                 received = operation.scatter_slots(routes, payload, style)
@@ -156,11 +156,10 @@ class ElasticBuffer(Member):
             name = EXPANDED_DISPATCH if do_expand else COMPACT_DISPATCH
             with self._operation(name, syncs) as operation:
                 checks = operation.start(arguments.device_of(x), overlap)
-                rows, scales, _, _ = checks.dispatched(x, "tokens")
+                rows, scales, _, weights = checks.dispatched(x, "tokens")
                 ids = checks.expert_ids(topk_idx, rows.shape[0])
-                payload = Payload(rows, scales, ids)
                 if topk_weights is not None:
-                    payload = Payload(rows, scales, ids, checks.weights(topk_weights, *ids.shape))
+                    weights = checks.weights(topk_weights, *ids.shape)
                 form = self._form(
                     ids, num_experts, num_max_tokens_per_rank, expert_alignment, syncs, do_expand
                 )
@@ -171,6 +170,7 @@ class ElasticBuffer(Member):
                 )
                 if tally is not None:
                     checks.seen.append(tally)
+                payload = dense_payload(rows, scales, ids, weights)
                 used_sms = self._declare(operation, payload, form, num_sms)
                 delivery = operation.dispatch_slots(form, payload, style, tally)
             received = delivery.received
@@ -209,7 +209,8 @@ class ElasticBuffer(Member):
             if topk_weights is not None:
                 width = None if form.is_expanded else form.topk
                 weights = checks.weights(topk_weights, routes.num_rows, width)
-            payload, sums = Payload(rows, topk_weights=weights), self._sums(routes)
+            sums = self._sums(routes)
+            payload, biases = dense_payload(rows, topk_weights=weights), list(map(dense, biases))
             self._declare(operation, payload, form, num_sms or handle._asked_sms, sums)
             combined = operation.gather_slots(operation.adopt(routes, rows.device), payload, biases)
         self._backend = operation.ran_on
