@@ -9,20 +9,20 @@ import torch
 import torch.distributed as dist
 
 import timing
-from subjects import Subject, Times
+from subjects import Figures, Subject
 from workloads import Batch, Workload
 
 _USUAL_LIMIT = 128
 _EAGER_ROUNDS, _EAGER_CALLS = 15, 100  # Few enough that the launch queue never fills.
 
 
-def least_bytes(batch: Batch, workload: Workload, num_ranks: int) -> int:
+def least_bytes(batch: Batch, workload: Workload) -> int:
     """Tokens are read and written as BF16. Each slot's row is written as FP8, and read as BF16."""
     return int(batch.x.numel() * (4 + workload.shape.topk * (33 / 32 + 2)))
 
 
-def low_latency(subject: Subject, workload: Workload, batch: Batch, num_sms: int) -> Times:
-    dispatch, combine, _ = _low_latency_calls(subject, workload, batch)
+def low_latency(subject: Subject, workload: Workload, batch: Batch, num_sms: int) -> Figures:
+    dispatch, combine, _ = low_latency_calls(subject, workload, batch)
 
     def with_hooks() -> None:
         *_, fresh, _, hook = dispatch(return_recv_hook=True)
@@ -37,7 +37,7 @@ def low_latency(subject: Subject, workload: Workload, batch: Batch, num_sms: int
     return subject.time(calls, in_graph=True)
 
 
-def elastic(subject: Subject, workload: Workload, batch: Batch, num_sms: int) -> Times:
+def elastic(subject: Subject, workload: Workload, batch: Batch, num_sms: int) -> Figures:
     """The tokens come as FP8, since an `ElasticBuffer` does not cast."""
     (hidden, topk, num_experts, _), (x, ids, weights) = workload.shape, batch
     buffer = subject.elastic_buffer(
@@ -51,7 +51,7 @@ def elastic(subject: Subject, workload: Workload, batch: Batch, num_sms: int) ->
         do_cpu_sync=False,
     )
 
-    def time_layout(name: str, do_expand: bool) -> Times:
+    def time_layout(name: str, do_expand: bool) -> Figures:
         rows, _, _, handle, _ = dispatch(x, do_expand=do_expand)
         if do_expand:
             subject.check("combine", buffer.combine(rows, handle)[0], x * topk)
@@ -65,9 +65,9 @@ def elastic(subject: Subject, workload: Workload, batch: Batch, num_sms: int) ->
     return time_layout("compact", False) | time_layout("expanded", True)
 
 
-def host(subject: Subject, workload: Workload, batch: Batch, num_sms: int) -> Times:
+def host(subject: Subject, workload: Workload, batch: Batch, num_sms: int) -> Figures:
     """Hosts differ, and so does one from moment to moment. So the calls take turns with a sum."""
-    dispatch, combine, handle = _low_latency_calls(subject, workload, batch)
+    dispatch, combine, handle = low_latency_calls(subject, workload, batch)
     calls: dict[str, Callable[[], object]] = {
         "dispatch FP8": dispatch,
         "combine": partial(combine, handle),
@@ -84,14 +84,20 @@ def _limit(workload: Workload) -> int:
     return max(_USUAL_LIMIT, workload.tokens)
 
 
-def _low_latency_calls(subject: Subject, workload: Workload, batch: Batch) -> tuple[Any, Any, Any]:
-    (hidden, _, num_experts, _), (x, ids, weights) = workload.shape, batch
-    num_ranks, limit = dist.get_world_size(), _limit(workload)
+def low_latency_buffer(subject: Subject, workload: Workload) -> Any:
+    (hidden, _, num_experts, _), num_ranks = workload.shape, dist.get_world_size()
     hint = subject.module.Buffer.get_low_latency_rdma_size_hint(
-        limit, hidden, num_ranks, num_experts
+        _limit(workload), hidden, num_ranks, num_experts
     )
-    buffer = subject.buffer(hint, low_latency_mode=True, num_qps_per_rank=num_experts // num_ranks)
-    dispatch = partial(buffer.low_latency_dispatch, x, ids, limit, num_experts)
+    return subject.buffer(hint, low_latency_mode=True, num_qps_per_rank=num_experts // num_ranks)
+
+
+def low_latency_calls(
+    subject: Subject, workload: Workload, batch: Batch, buffer: Any = None
+) -> tuple[Any, Any, Any]:
+    buffer, (x, ids, weights) = buffer or low_latency_buffer(subject, workload), batch
+    sizes = _limit(workload), workload.shape.num_experts
+    dispatch = partial(buffer.low_latency_dispatch, x, ids, *sizes)
     rows, _, handle, _, _ = dispatch(use_fp8=False)
     combine = partial(buffer.low_latency_combine, rows, ids, weights)
     subject.check("combine", combine(handle)[0], x * weights.sum(1, keepdim=True))

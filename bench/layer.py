@@ -6,11 +6,11 @@ import torch
 import torch.distributed as dist
 from torch.nn.functional import grouped_mm, silu
 
-from subjects import Subject, Times
+from subjects import Figures, Subject
 from workloads import Batch, Workload
 
 
-def step(subject: Subject, workload: Workload, batch: Batch, num_sms: int) -> Times:
+def step(subject: Subject, workload: Workload, batch: Batch, num_sms: int) -> Figures:
     """The matmul stands for other work of the model, such as a shared expert."""
     hidden, _, num_experts, width = workload.shape
     parallel = subject.module.ExpertParallel(

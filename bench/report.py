@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, TypeVar
 
-Record = dict[str, Any]  # suite, subject, model, routing, tokens, sms, and times by call.
+Record = dict[str, Any]  # suite, subject, model, routing, tokens, sms, and figures by name.
 FLOOR = "plain copy"
 
 _COLUMNS = ("subject", "model", "routing", "tokens", "sms")
@@ -15,20 +15,21 @@ _Key = TypeVar("_Key")
 
 def caption(run: dict[str, Any]) -> str:
     sharing = ", which the ranks share" if run["devices"] < run["ranks"] else ""
-    return f"{run['ranks']} ranks on {run['devices']} x {run['card']}{sharing}"
+    settings = "".join(f"; {name}={value}" for name, value in run["settings"].items())
+    return f"{run['ranks']} ranks on {run['devices']} x {run['card']}{sharing}{settings}"
 
 
 def tables(run: dict[str, Any]) -> str:
     lines = [f"{caption(run)}; torch {run['torch']}. Times are in µs."]
     for suite, records in _group(run["records"], lambda record: record["suite"]).items():
-        calls = list(dict.fromkeys(call for record in records for call in record["times"]))
+        calls = list(dict.fromkeys(call for record in records for call in record["figures"]))
         lines += [
             f"\n## {suite}\n",
             _row([*_COLUMNS, *calls]),
             "|---" * (len(_COLUMNS) + len(calls)) + "|",
         ]
         for record in records:
-            times = [_figure(record["times"].get(call)) for call in calls]
+            times = [_figure(record["figures"].get(call)) for call in calls]
             lines.append(_row([*(str(record[name] or "") for name in _COLUMNS), *times]))
     return "\n".join([*lines, *(f"\nSkipped: {reason}" for reason in run["skipped"])]) + "\n"
 
@@ -63,12 +64,12 @@ def _plot(run: dict[str, Any], axis: str, label: str, suites: tuple[str, ...], p
     for (suite, subject), own in _group(records, lambda r: (r["suite"], r["subject"])).items():
         series = max(_group(own, all_but_the_axis).values(), key=len)
         series.sort(key=lambda record: record[axis])
-        for call in series[0]["times"] if len(series) > 1 else ():
+        for call in series[0]["figures"] if len(series) > 1 else ():
             if axis == "sms" or call in ("dispatch", "combine") or "+" in call:
                 name = call if call == FLOOR else f"{subject}: {call}"
                 axes.plot(
                     [record[axis] for record in series],
-                    [record["times"][call] for record in series],
+                    [record["figures"][call] for record in series],
                     "k--" if call == FLOOR else "o-",
                     label=name if axis == "sms" else f"{name} ({suite}, {series[0]['model']})",
                 )

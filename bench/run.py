@@ -1,11 +1,12 @@
 """Times both modes, ElasticBuffer and a whole layer. Runs alone, or under torchrun or srun.
 
 Beside the fast path it times a plain copy, the reference, and DeepEP if that can be imported.
-Each option is swept with the others at their first value; only the tokens are swept for all models.
+It also measures their memory. sweeps.py says how the options combine.
 """
 
 import argparse
-from collections.abc import Callable, Iterator
+import os
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,30 +16,38 @@ import torch.distributed as dist
 
 import decoding
 import layer
+import memory
 import report
+import sweeps
 import throughput
 import timing
 from deep_ep_fast.cli import ranks
-from subjects import Subject, Times, find_subjects
+from subjects import Figures, Subject, find_subjects
 from workloads import MODELS, ROUTINGS, Batch, Workload
+
+_SETTINGS = [
+    f"DEEP_EP_FAST_{name}"
+    for name in ("RANKS_PER_NODE", "ON_TIMEOUT", "ARENA_BYTES", "COMBINE", "COPIES")
+]
 
 
 class Suite(NamedTuple):
-    measure: Callable[[Subject, Workload, Batch, int], Times]
+    measure: Callable[[Subject, Workload, Batch, int], Figures]
     needs: str  # Of the module.
-    least_bytes: Callable[[Batch, Workload, int], int] | None = None
-    is_decoding: bool = False
-    is_swept: bool = True
+    sweep: Callable[[argparse.Namespace], list[sweeps.Setting]]
+    least_bytes: Callable[[Batch, Workload], int] | None = None
 
 
 SUITES = {
-    "throughput": Suite(throughput.classic, "Buffer", throughput.least_bytes),
-    "elastic": Suite(throughput.compact, "ElasticBuffer", throughput.least_bytes, is_swept=False),
-    "expanded": Suite(throughput.expanded, "ElasticBuffer", is_swept=False),
-    "low-latency": Suite(decoding.low_latency, "Buffer", decoding.least_bytes, is_decoding=True),
-    "elastic-decoding": Suite(decoding.elastic, "ElasticBuffer", is_decoding=True),
-    "host": Suite(decoding.host, "Buffer", is_decoding=True, is_swept=False),
-    "layer": Suite(layer.step, "ExpertParallel", is_swept=False),
+    "throughput": Suite(throughput.classic, "Buffer", sweeps.everything, throughput.least_bytes),
+    "elastic": Suite(throughput.compact, "ElasticBuffer", sweeps.sm_counts, throughput.least_bytes),
+    "expanded": Suite(throughput.expanded, "ElasticBuffer", sweeps.sm_counts),
+    "low-latency": Suite(decoding.low_latency, "Buffer", sweeps.all_decoding, decoding.least_bytes),
+    "elastic-decoding": Suite(decoding.elastic, "ElasticBuffer", sweeps.all_decoding),
+    "host": Suite(decoding.host, "Buffer", sweeps.smallest_decoding),
+    "layer": Suite(layer.step, "ExpertParallel", sweeps.sm_counts),
+    "growth": Suite(memory.growth, "Buffer", sweeps.tenfold_tokens),
+    "decoding-memory": Suite(memory.low_latency, "Buffer", sweeps.largest_decoding),
 }
 
 
@@ -47,21 +56,21 @@ def main(options: argparse.Namespace, device: torch.device) -> None:
     copy_rate = timing.copy_bytes_per_us(device) * run["devices"]
     for name in options.suites:
         suite = SUITES[name]
-        for workload, num_sms in dict.fromkeys(_settings(suite, options)):
+        for workload, num_sms in dict.fromkeys(suite.sweep(options)):
             if not _fits(workload, device, run["ranks"] / run["devices"]):
                 run["skipped"].append(f"{name} with {workload} would not fit in memory.")
                 continue
             batch, floor = workload.batch(device), {}
             if suite.least_bytes is not None:
-                least = suite.least_bytes(batch, workload, run["ranks"])
+                least = suite.least_bytes(batch, workload)
                 floor[report.FLOOR] = timing.over_ranks(least, dist.ReduceOp.SUM) / copy_rate
             for subject in subjects:
                 if hasattr(subject.module, suite.needs) and _is_timed(
                     subject, name, workload, options
                 ):
-                    times = suite.measure(subject, workload, batch, num_sms) | floor
+                    figures = suite.measure(subject, workload, batch, num_sms) | floor
                     record = {"suite": name, "subject": subject.name, **workload._asdict()}
-                    run["records"].append(record | {"sms": num_sms, "times": times})
+                    run["records"].append(record | {"sms": num_sms, "figures": figures})
             if device.type == "cuda":
                 torch.cuda.empty_cache()
         if dist.get_rank() == 0:
@@ -72,32 +81,18 @@ def main(options: argparse.Namespace, device: torch.device) -> None:
 
 
 def _introduce(device: torch.device) -> dict[str, Any]:
-    card, own = "CPU", ""
-    if device.type == "cuda":
-        card, own = torch.cuda.get_device_name(), str(torch.cuda.get_device_properties(device).uuid)
-    devices: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(devices, own)
+    card = torch.cuda.get_device_name() if device.type == "cuda" else "CPU"
+    devices = timing.from_all(timing.identity_of(device))
     sizes = {"ranks": len(devices), "devices": len(set(devices))}
-    return {"card": card, **sizes, "torch": torch.__version__, "records": [], "skipped": []}
-
-
-def _settings(suite: Suite, options: argparse.Namespace) -> Iterator[tuple[Workload, int]]:
-    """Decoding chooses its own SM count."""
-    tokens, sms = (
-        (options.decoding_tokens, [0]) if suite.is_decoding else (options.tokens, options.sms)
-    )
-    first = Workload(options.models[0], options.routings[0], tokens[0])
-    yield from ((first, num_sms) for num_sms in sms)
-    if suite.is_swept:
-        yield from ((first._replace(routing=routing), sms[0]) for routing in options.routings)
-        for model in options.models:
-            yield from ((Workload(model, first.routing, count), sms[0]) for count in tokens)
+    settings = {name: os.environ[name] for name in _SETTINGS if os.environ.get(name)}
+    about = {"card": card, **sizes, "torch": torch.__version__, "settings": settings}
+    return about | {"records": [], "skipped": []}
 
 
 def _is_timed(
     subject: Subject, suite: str, workload: Workload, options: argparse.Namespace
 ) -> bool:
-    if not subject.is_reference:
+    if not subject.is_reference or suite == "growth":
         return True
     is_first = (workload.model, workload.routing) == (options.models[0], options.routings[0])
     return suite != "host" and is_first and workload.tokens <= options.reference_tokens

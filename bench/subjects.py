@@ -12,7 +12,7 @@ from torch import Tensor
 import deep_ep_fast
 import timing
 
-Times = dict[str, float]  # Microseconds, by call.
+Figures = dict[str, float]  # Microseconds by call, unless the name has another unit.
 
 _DEEPEP_BUFFER_BYTES = 2_000_000_000
 
@@ -22,19 +22,20 @@ class Subject(NamedTuple):
     module: ModuleType
     options: dict[str, str]
     device: torch.device
+    group: dist.ProcessGroup | None = None  # Of its buffers, if not the default one.
 
     @property
     def is_reference(self) -> bool:
         return self.name == "reference"
 
     def buffer(self, num_rdma_bytes: int = 0, **keywords: Any) -> Any:
-        sizes = _DEEPEP_BUFFER_BYTES, num_rdma_bytes
-        return self.module.Buffer(dist.group.WORLD, *sizes, **keywords, **self.options)
+        group, sizes = self.group or dist.group.WORLD, (_DEEPEP_BUFFER_BYTES, num_rdma_bytes)
+        return self.module.Buffer(group, *sizes, **keywords, **self.options)
 
     def elastic_buffer(self, **keywords: Any) -> Any:
         return self.module.ElasticBuffer(dist.group.WORLD, **keywords, **self.options)
 
-    def time(self, calls: dict[str, Callable[[], object]], in_graph: bool = False) -> Times:
+    def time(self, calls: dict[str, Callable[[], object]], in_graph: bool = False) -> Figures:
         """The reference cannot be captured."""
         measure = timing.replay_us if in_graph else timing.time_us
         measure = timing.once_us if self.is_reference else measure

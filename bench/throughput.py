@@ -4,53 +4,50 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
-from subjects import Subject, Times
+from subjects import Figures, Subject
 from workloads import Batch, Workload
 
 
-def least_bytes(batch: Batch, workload: Workload, num_ranks: int) -> int:
+def moved_bytes(batch: Batch, workload: Workload) -> int:
+    """The rows that this rank's tokens become."""
+    return batch.x[0].nbytes * int(_fan_out(batch, workload).sum())
+
+
+def least_bytes(batch: Batch, workload: Workload) -> int:
     """What this rank's tokens make a dispatch or a combine read and write."""
-    owners = batch.ids // (workload.shape.num_experts // num_ranks)
-    return batch.x[0].nbytes * (len(owners) + int(_fan_out(owners).sum()))
+    return batch.x.nbytes + moved_bytes(batch, workload)
 
 
-def classic(subject: Subject, workload: Workload, batch: Batch, num_sms: int) -> Times:
-    buffer, (x, ids, weights), fp8 = subject.buffer(), batch, batch.as_fp8()
-    subject.module.Buffer.set_num_sms(num_sms)
-    per_rank, per_node, per_expert, in_rank, _ = buffer.get_dispatch_layout(
-        ids, workload.shape.num_experts
-    )
-
-    def dispatch(rows: Any) -> Any:
-        return buffer.dispatch(rows, None, per_rank, per_node, in_rank, per_expert, ids, weights)
-
+def classic(subject: Subject, workload: Workload, batch: Batch, num_sms: int) -> Figures:
+    buffer, dispatch = classic_calls(subject, workload, batch, num_sms)
+    x, fp8 = batch.x, batch.as_fp8()
     times = subject.time({"dispatch": lambda: dispatch(x), "dispatch FP8": lambda: dispatch(fp8)})
     return times | _with_handle(
         subject,
         lambda: dispatch(x)[::4],
         lambda handle: buffer.dispatch(x, handle),
         buffer.combine,
-        x * in_rank.sum(1, keepdim=True),
+        x * _fan_out(batch, workload)[:, None],
     )
 
 
-def compact(subject: Subject, workload: Workload, batch: Batch, num_sms: int) -> Times:
+def compact(subject: Subject, workload: Workload, batch: Batch, num_sms: int) -> Figures:
     buffer, dispatch = _elastic(subject, workload, batch, num_sms)
     x, fp8 = batch.x, batch.as_fp8()
     times = subject.time({"dispatch": lambda: dispatch(x), "dispatch FP8": lambda: dispatch(fp8)})
-    owners = batch.ids // (workload.shape.num_experts // buffer.num_ranks)
     return times | _with_handle(
         subject,
         lambda: dispatch(x)[::3],
         lambda handle: buffer.dispatch(x, handle=handle),
         buffer.combine,
-        x * _fan_out(owners)[:, None],
+        x * _fan_out(batch, workload)[:, None],
     )
 
 
-def expanded(subject: Subject, workload: Workload, batch: Batch, num_sms: int) -> Times:
+def expanded(subject: Subject, workload: Workload, batch: Batch, num_sms: int) -> Figures:
     """Each expert's rows side by side, and back: by `do_expand`, and by torch's own operators."""
     buffer, dispatch = _elastic(subject, workload, batch, num_sms)
 
@@ -69,6 +66,21 @@ def expanded(subject: Subject, workload: Workload, batch: Batch, num_sms: int) -
     for name, call in calls.items():
         subject.check(name, call(), batch.x * workload.shape.topk)
     return subject.time({**calls})
+
+
+def classic_calls(
+    subject: Subject, workload: Workload, batch: Batch, num_sms: int
+) -> tuple[Any, Callable[..., Any]]:
+    buffer, (_, ids, weights) = subject.buffer(), batch
+    subject.module.Buffer.set_num_sms(num_sms)
+    per_rank, per_node, per_expert, in_rank, _ = buffer.get_dispatch_layout(
+        ids, workload.shape.num_experts
+    )
+
+    def dispatch(rows: Any) -> Any:
+        return buffer.dispatch(rows, None, per_rank, per_node, in_rank, per_expert, ids, weights)
+
+    return buffer, dispatch
 
 
 def _elastic(
@@ -93,7 +105,7 @@ def _with_handle(
     repeat: Callable[[Any], object],
     combine: Callable[[Tensor, Any], Any],
     wanted: Tensor,
-) -> Times:
+) -> Figures:
     received, handle = dispatch()
     ordinary = received.clone()
     for rows in (received, ordinary):
@@ -107,5 +119,6 @@ def _with_handle(
     )
 
 
-def _fan_out(owners: Tensor) -> Tensor:
+def _fan_out(batch: Batch, workload: Workload) -> Tensor:
+    owners = batch.ids // (workload.shape.num_experts // dist.get_world_size())
     return 1 + torch.count_nonzero(owners.sort().values.diff(), dim=1)

@@ -62,6 +62,17 @@ def over_ranks(value: float, operation: Any) -> float:
     return float(tensor)
 
 
+def from_all(value: str) -> list[str]:
+    values: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    return values
+
+
+def identity_of(device: torch.device) -> str:
+    """The same on ranks that share it."""
+    return str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else ""
+
+
 def _start_together() -> None:
     if torch.cuda.is_available():
         torch.cuda.synchronize()

@@ -5,8 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-SUITES = ["throughput", "elastic", "expanded", "low-latency", "elastic-decoding"]
-OPTIONS = "--ranks 2 --models gpt-oss --sms 4 2 --tokens 4 9 --decoding-tokens 1 2"
+SUITES = ["throughput", "elastic", "expanded", "low-latency", "elastic-decoding", "growth"]
+OPTIONS = "--ranks 2 --models gpt-oss --sms 4 2 --tokens 100 9 --decoding-tokens 1 2"
 
 
 def test_one_command_writes_json_a_table_and_plots(tmp_path):
@@ -15,6 +15,9 @@ def test_one_command_writes_json_a_table_and_plots(tmp_path):
     printed = subprocess.check_output(command, text=True)
     records = json.loads((tmp_path / "results.json").read_text())["records"]
     assert list(dict.fromkeys(record["suite"] for record in records)) == SUITES
-    assert all(us > 0 for record in records for us in record["times"].values())
+    figures = [item for record in records for item in record["figures"].items()]
+    assert all(value > 0 for name, value in figures if "MiB" not in name)
+    few, many = (record["figures"] for record in records if record["suite"] == "growth")
+    assert many["peak, MiB"] > many["rows, MiB"] > 5 * few["rows, MiB"]
     assert "| plain copy |" in printed and (tmp_path / "results.md").read_text() in printed
     assert {path.stem for path in tmp_path.glob("*.png")} == {"time_by_sms", "time_by_tokens"}
