@@ -3,6 +3,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 CUDA_SOURCES := $(shell find csrc -type f) $(wildcard tests/*/*.cuh)
 
+# Python compiles the modules that it imports, which are far fewer than pip would.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: setup demo test bench lint format
 
 setup: .venv/installed
@@ -28,9 +31,7 @@ format: .venv/installed
 	$(BIN)/clang-format -i $(CUDA_SOURCES)
 
 # Kernels are read from csrc/ when they are compiled. Only the host module needs a new build.
-# Unlike pip, compileall uses all cores. Some packages hold files that it cannot compile.
 .venv/installed: pyproject.toml constraints.txt CMakeLists.txt $(wildcard csrc/*.h csrc/host/*)
 	test -d .venv || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable ".[cu13,dev,clients]"
-	-$(BIN)/python -m compileall -qq -j 0 .venv/lib deep_ep_fast reference conformance
 	touch $@

@@ -1,4 +1,4 @@
-"""One rank of a job whose rank 0 hosts the store. Takes a rank, a size, a port and an ending."""
+"""A job whose rank 0 hosts the store. Takes a size, a port and an ending; prints exit statuses."""
 
 import os
 import signal
@@ -10,8 +10,18 @@ import torch.distributed as dist
 
 import deep_ep_fast as ep
 
-rank, size, port = map(int, sys.argv[1:4])
-ending = sys.argv[4]
+size, port, ending = int(sys.argv[1]), sys.argv[2], sys.argv[3]
+
+
+def become_a_rank():
+    """Forks share the import of torch, and still end as programs do."""
+    children = []
+    for rank in range(size):
+        children.append(os.fork())
+        if children[-1] == 0:
+            return rank
+    print([os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) for child in children], flush=True)
+    os._exit(0)
 
 
 def start():
@@ -31,6 +41,7 @@ def load_batch():
     time.sleep(60)
 
 
+rank = become_a_rank()
 buffer = start()
 if ending == "starts again":
     for _ in range(2):

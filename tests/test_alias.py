@@ -6,9 +6,11 @@ import sys
 from pathlib import Path
 
 import pytest
+from typer.testing import CliRunner
 
 from decoding import Decoding
 from deep_ep_fast import ArgumentError
+from deep_ep_fast.cli.app import app
 from support import new_buffer, on_ranks, raises_promptly
 
 COMMAND = [sys.executable, "-m", "deep_ep_fast"]
@@ -44,21 +46,22 @@ def test_a_command_and_its_children_get_the_alias(run):
     assert (ended.returncode, ended.stdout) == (7, "ours\n"), ended.stderr
 
 
-def test_a_command_that_does_not_exist_is_named(run):
-    ended = run(*COMMAND, "run", "no-such-program", "--help")
-    assert ended.returncode == 127 and "Cannot run no-such-program" in ended.stderr
+def test_a_command_that_does_not_exist_is_named():
+    ended = CliRunner().invoke(app, ["run", "no-such-program", "--help"])
+    assert ended.exit_code == 127 and "Cannot run no-such-program" in ended.output
 
 
 def test_the_folder_for_an_image_holds_nothing_else(run):
-    folder = run(*COMMAND, "alias-path").stdout.strip()
+    folder = CliRunner().invoke(app, ["alias-path"]).stdout.strip()
     assert [entry.name for entry in Path(folder).iterdir()] == ["deep_ep"]
     assert run(sys.executable, "-c", IS_OURS, first=[folder]).stdout == "ours\n"
 
 
 def test_it_can_be_installed_in_a_process_until_the_fork_is_imported(run):
     install = "import deep_ep_fast; deep_ep_fast.install_alias(); deep_ep_fast.install_alias()"
-    assert run(sys.executable, "-c", install + IS_OURS).stdout == "ours\n"
-    late = run(sys.executable, "-c", f"import deep_ep; assert deep_ep.IS_FORK; {install}")
+    forget = "import sys; del sys.modules['deep_ep']; import deep_ep; assert deep_ep.IS_FORK"
+    late = run(sys.executable, "-c", f"{install}{IS_OURS}{forget}; {install}")
+    assert late.stdout == "ours\n"
     assert "EPError: deep_ep has already been imported, from" in late.stderr
 
 

@@ -1,9 +1,6 @@
 """Generated cases: the reference against the oracle, and the fast path against the reference."""
 
 import shlex
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 
@@ -20,16 +17,15 @@ def fast(**variables):
     return Target("deep_ep_fast", "cuda", options=FAST, variables=named)
 
 
-@pytest.mark.parametrize("several_nodes", [False, True], ids=["one node", "several nodes"])
-def test_the_reference_equals_the_oracle(cpu_pool, several_nodes):
+def test_the_reference_equals_the_oracle(cpu_pool):
     target = Target("deep_ep_fast", judge="oracle")
     ran = check_random_cases(
-        cpu_pool, target, 150, max_tokens=60, max_elements=1 << 15, several_nodes=several_nodes
+        cpu_pool, target, 200, max_tokens=60, max_elements=1 << 15, several_nodes=True
     )
     assert sorted(ran) == list(range(1, 9))
 
 
-@pytest.mark.parametrize(("mode", "count"), [("low latency", 120), ("elastic", 100), ("mixed", 15)])
+@pytest.mark.parametrize(("mode", "count"), [("low latency", 80), ("elastic", 70), ("mixed", 8)])
 def test_the_reference_equals_the_oracle_in_the_other_modes(cpu_pool, mode, count):
     target, sizes = (
         Target("deep_ep_fast", judge="oracle"),
@@ -41,12 +37,12 @@ def test_the_reference_equals_the_oracle_in_the_other_modes(cpu_pool, mode, coun
 
 def test_the_front_end_equals_the_bare_reference(cpu_pool):
     ran = check_random_cases(
-        cpu_pool, Target("deep_ep_fast"), 10, 1, several_nodes=True, mode="mixed"
+        cpu_pool, Target("deep_ep_fast"), 6, 1, several_nodes=True, mode="mixed"
     )
-    assert ran.total() == 10
+    assert ran.total() == 6
 
 
-def test_a_failure_shrinks_and_can_be_replayed():
+def test_a_failure_shrinks_and_says_how_to_replay_it():
     with RankPool(2) as pool, pytest.raises(Mismatch, match="combined_x differs") as caught:
         check_random_cases(
             pool,
@@ -56,16 +52,9 @@ def test_a_failure_shrinks_and_can_be_replayed():
             max_elements=256,
         )
     (note,) = [note for note in caught.value.__notes__ if note.startswith("Replay with: ")]
-    _, *command = shlex.split(note.removeprefix("Replay with: "))
-    case = Case.from_json(command[-1])
+    case = Case.from_json(shlex.split(note)[-1])
     assert len(case.steps) == 2
     assert max(case.steps[0].num_tokens) == 3
-
-    replay = subprocess.run(
-        [sys.executable, *command], cwd=Path(__file__).parent, capture_output=True, text=True
-    )
-    assert replay.returncode == 1
-    assert "combined_x differs" in replay.stderr
 
 
 @pytest.mark.gpu

@@ -2,27 +2,40 @@
 
 import os
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
+import torch.distributed as dist
 
+from deep_ep_conformance import RankPool
 from support import TORCHRUN
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 EXAMPLES = [
-    pytest.param(code, id=page.name)
+    pytest.param(page.name, code, id=page.name)
     for page in PAGES
     for code in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
 ]
 
 
-@pytest.mark.parametrize("code", EXAMPLES)
-def test_an_example_runs(code, tmp_path):
+def run_in_the_pools_group(rank, script):
+    with mock.patch.object(dist, "init_process_group"):
+        runpy.run_path(str(script), run_name="__main__")
+
+
+@pytest.mark.parametrize(("page", "code"), EXAMPLES)
+def test_an_example_runs(page, code, tmp_path):
     script = tmp_path / "example.py"
     script.write_text(code)
+    if "init_process_group" in code and page != "README.md":  # Quicker than torchrun.
+        with RankPool(2) as pool:
+            pool.run(run_in_the_pools_group, script)
+        return
     launcher = [*TORCHRUN, "--nproc-per-node=2"] if "init_process_group" in code else []
     run = subprocess.run(
         [sys.executable, *launcher, script],

@@ -1,6 +1,8 @@
 """How whole processes end: quietly and without a trace, unless something has gone wrong."""
 
+import json
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -15,22 +17,21 @@ def run_job(ending, folder, size=2):
     port = dist.TCPStore("127.0.0.1", 0, is_master=True).port
     job = Path(__file__).with_name("endings_job.py")
     ours = {"DEEP_EP_FAST_DUMP_DIR": str(folder), "GLOO_SOCKET_IFNAME": "lo"}
-    ranks = [
-        subprocess.Popen(
-            [sys.executable, job, str(rank), str(size), str(port), ending],
-            env=os.environ | ours | {"CUDA_VISIBLE_DEVICES": ""},
-            stderr=subprocess.PIPE,
-            text=True,
-        )
-        for rank in range(size)
-    ]
-    try:
-        printed = "".join(rank.communicate(timeout=120)[1] for rank in ranks)
-    finally:
-        for rank in ranks:
-            rank.kill()
+    with subprocess.Popen(
+        [sys.executable, job, str(size), str(port), ending],
+        env=os.environ | ours | {"CUDA_VISIBLE_DEVICES": ""},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+    ) as ranks:
+        try:
+            statuses, printed = ranks.communicate(timeout=120)
+        except BaseException:
+            os.killpg(ranks.pid, signal.SIGKILL)
+            raise
     assert "recvValue" not in printed and "terminate called" not in printed, printed
-    return [rank.returncode for rank in ranks], printed
+    return json.loads(statuses), printed
 
 
 @pytest.mark.parametrize(("ending", "size"), [("plain", 4), ("catches", 2), ("starts again", 2)])

@@ -81,14 +81,14 @@ def test_a_crash_costs_one_case(tmp_path):
 
 
 def test_under_a_launcher_a_hang_costs_one_case(tmp_path):
-    options = "--module planted --mode throughput --case-seconds 8"
+    options = "--module planted --mode throughput --case-seconds 8 --fail-fast"
     run = run_python(
         *(*TORCHRUN, "--nproc-per-node=2", "-m", "deep_ep_fast", "conformance", *options.split()),
         PLANTED="a hang",
         PLANTED_MARK=str(tmp_path / "mark"),
     )
     assert run.returncode == 1, run.stderr
-    assert "did not finish" in run.stdout and "deepep: 63 cases passed, 1 failed" in run.stdout
+    assert "did not finish" in run.stdout and "deepep: 7 cases passed, 1 failed" in run.stdout
 
 
 def test_a_failure_is_shrunk_and_reported_with_its_replay(tmp_path):

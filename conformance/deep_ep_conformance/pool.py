@@ -1,6 +1,7 @@
 """Rank processes that live across test cases, and are replaced if one hangs or dies."""
 
 import atexit
+import gc
 import io
 import multiprocessing
 import os
@@ -193,6 +194,7 @@ def end_processes(processes: Iterable[BaseProcess]) -> None:
 def serve(connection: Connection, seat: Seat) -> None:
     """The whole life of a rank process."""
     process, size, local_rank, host, port, device_type, backend, environment = seat
+    gc.freeze()  # Or each full collection would walk, and so copy, all that torch has imported.
     os.environ.clear()
     os.environ.update(environment)
     torch.set_num_threads(1)
