@@ -7,8 +7,8 @@
 namespace deep_ep_fast {
 
 __device__ inline void spread_row(const SlotArgs& args, WarpBuffer& buffer, u32 row) {
-  const u64 scales = args.given[kScales] + u64{row} * args.num_scales * args.scale_bytes;
-  if (!args.is_expanded) return write_scales(args, scales, row);
+  const Scales scales(args, args.given[kScales] + u64{row} * args.num_scales * args.scale_bytes);
+  if (!args.is_expanded) return scales.store(row);
   for (u32 k = lane_id(); k - lane_id() < args.topk; k += 32) {
     const u32 place =
         k < args.topk ? at<u32>(args.routes.slots)[u64{row} * args.topk + k] : kNoSlot;
@@ -18,7 +18,7 @@ __device__ inline void spread_row(const SlotArgs& args, WarpBuffer& buffer, u32 
         place < args.num_rows ? args.results[kRows] + u64{place} * args.row_bytes : 0;
     const auto copy_scales = [&] {
       for (u32 left = args.results[kScales] != 0 ? places : 0; left != 0; left &= left - 1) {
-        write_scales(args, scales, from_lane(place, lowest_lane(left)));
+        scales.store(from_lane(place, lowest_lane(left)));
       }
       return true;
     };

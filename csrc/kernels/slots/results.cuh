@@ -12,15 +12,19 @@ __device__ inline u32 aligned(const SlotArgs& args, u32 rows) {
   return args.alignment == 1 ? rows : (rows + args.alignment - 1) / args.alignment * args.alignment;
 }
 
-// One warp: where each expert's rows would begin if they were expanded.
+// One warp: where each expert's rows would begin if they were expanded. Each lane takes a run of
+// experts, so that one scan will do.
 __device__ inline void find_starts(const SlotArgs& args, const u32* counts, u32* starts) {
-  u32 before = 0;
+  const u32 run = (args.experts_per_rank + 31) / 32, first = lane_id() * run;
+  const u32 end = min(first + run, args.experts_per_rank);
+  u32 size = 0;
 #pragma unroll 1
-  for (u32 expert = lane_id(); expert - lane_id() < args.experts_per_rank; expert += 32) {
-    const bool exists = expert < args.experts_per_rank;
-    const u32 size = exists ? aligned(args, counts[expert]) : 0, end = before + running_sum(size);
-    if (exists) starts[expert] = end - size;
-    before = from_lane(end, 31);
+  for (u32 expert = first; expert < end; ++expert) size += aligned(args, counts[expert]);
+  u32 start = running_sum(size) - size;
+#pragma unroll 1
+  for (u32 expert = first; expert < end; ++expert) {
+    starts[expert] = start;
+    start += aligned(args, counts[expert]);
   }
 }
 
@@ -58,28 +62,60 @@ __device__ inline void write_id_and_weight(const SlotArgs& args, u64 slot, i32 p
   }
 }
 
+__device__ inline u64 scale_index(const SlotArgs& args, u32 row, u32 column) {
+  return args.scales_pitch == 0 ? u64{row} * args.num_scales + column
+                                : u64{column} * args.scales_pitch + row;
+}
+
 template <class Unit>
-__device__ inline void write_scales_in(const SlotArgs& args, u64 source, u32 row, u32 per_scale) {
-  const u64 row_step = args.scales_pitch == 0 ? args.num_scales : 1;
-  const u64 column_step = args.scales_pitch == 0 ? 1 : args.scales_pitch;
+__device__ inline void copy_scales_in(const SlotArgs& args, u64 source, u32 row, u32 per_scale) {
 #pragma unroll 2
   for (u32 i = lane_id(); i < args.num_scales * per_scale; i += 32) {
-    const u64 scale = row * row_step + i / per_scale * column_step;
+    const u64 scale = scale_index(args, row, i / per_scale);
     at<Unit>(args.results[kScales])[scale * per_scale + i % per_scale] =
         source != 0 ? __ldcg(at<Unit>(source) + i) : 0;
   }
 }
 
-__device__ __noinline__ void write_unusual_scales(const SlotArgs& args, u64 source, u32 row) {
-  write_scales_in<unsigned char>(args, source, row, args.scale_bytes);
+__device__ __noinline__ void copy_unusual_scales(const SlotArgs& args, u64 source, u32 row) {
+  args.scale_bytes == 4 ? copy_scales_in<u32>(args, source, row, 1)
+                        : copy_scales_in<unsigned char>(args, source, row, args.scale_bytes);
 }
 
-// One warp: the scales of one row of the result. Zeros, if there is no source.
-__device__ inline void write_scales(const SlotArgs& args, u64 source, u32 row) {
-  if (args.results[kScales] == 0) return;
-  if (args.scale_bytes != 4) return write_unusual_scales(args, source, row);
-  write_scales_in<u32>(args, source, row, 1);
-}
+// One warp: a token's scales, or zeros if there is no source. The usual ones are loaded once, since
+// a load for each row of the result would wait for memory each time.
+class Scales {
+ public:
+  __device__ Scales(const SlotArgs& args, u64 source) : args_(args), source_(source) {
+    const bool loads = source != 0 && args.results[kScales] != 0 && is_usual();
+#pragma unroll
+    for (u32 i = 0; i < kPerLane; ++i) {
+      const u32 column = 32 * i + lane_id();
+      words_[i] = loads && column < args.num_scales ? __ldcg(at<u32>(source) + column) : 0;
+    }
+  }
+
+  __device__ void store(u32 row) const {
+    if (args_.results[kScales] == 0) return;
+    if (!is_usual()) return copy_unusual_scales(args_, source_, row);
+#pragma unroll
+    for (u32 i = 0; i < kPerLane; ++i) {
+      if (const u32 column = 32 * i + lane_id(); column < args_.num_scales) {
+        at<u32>(args_.results[kScales])[scale_index(args_, row, column)] = words_[i];
+      }
+    }
+  }
+
+ private:
+  static constexpr u32 kPerLane = 2;
+  const SlotArgs& args_;
+  const u64 source_;
+  u32 words_[kPerLane];
+
+  __device__ bool is_usual() const {
+    return args_.scale_bytes == 4 && args_.num_scales <= 32 * kPerLane;
+  }
+};
 
 // By all warps of the grid. An expert's gap runs from its end to the next multiple of the
 // alignment.
@@ -94,7 +130,7 @@ __device__ __noinline__ void zero_gaps(const SlotArgs& args, const u32* starts, 
       } else {
         fill<char>(target, args.row_bytes, 0, lane_id(), 32);
       }
-      write_scales(args, 0, row);
+      Scales(args, 0).store(row);
       if (lane_id() == 0) write_id_and_weight(args, 0, row, 0);
     }
   }

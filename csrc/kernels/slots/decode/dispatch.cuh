@@ -119,6 +119,7 @@ class SlotDispatch {
       word = __ldcg(reinterpret_cast<u64*>(slots_from(step, source, rank) + token * args.topk + k));
     }
     const AlignedPart loaded(staged + begin, is_aligned ? bytes : 0);
+    const Scales scales(args, is_part ? 0 : staged + scales_offset(step.shape));
     const Slot slot{u32(word), u32(word >> 32)};
 
     const Divisor& max_tokens = step.args.work.max_tokens;
@@ -136,8 +137,7 @@ class SlotDispatch {
       if (is_part) {
         loaded.store(from_lane(address, lowest_lane(left)), Reuse::kNever);
       } else {
-        write_scales(args, staged + scales_offset(step.shape),
-                     from_lane(target, lowest_lane(left)));
+        scales.store(from_lane(target, lowest_lane(left)));
       }
     }
     if (is_part || k >= args.topk) return;
