@@ -11,9 +11,11 @@ import torch
 import torch.distributed as dist
 
 import deep_ep_fast as ep
+from decoding import Decoding
+from deep_ep_fast.cuda import _native
 from deep_ep_fast.runtime import registry
 from deep_ep_fast.runtime.mpi import unregistered_gloo_group
-from support import Batch, assert_same, new_buffer, on_ranks, raises_promptly
+from support import Batch, assert_same, new_buffer, on_ranks, options_for, raises_promptly
 
 
 @on_ranks(2)
@@ -68,6 +70,28 @@ def test_resources_end_with_their_group(rank):
     del group
     gc.collect()
     assert resources.is_released
+
+
+@on_ranks(2)
+def test_a_rank_may_be_slow_to_collect_an_earlier_group(gpu):
+    """Rank 0's new memory gets the addresses of its old, which rank 1 still maps."""
+    gc.disable()
+    try:
+        for number in range(4):
+            store = dist.PrefixStore(str(number), gpu.group.get_group_store())
+            group = unregistered_gloo_group(store, gpu.index, gpu.count, timedelta(seconds=30))
+            buffer = ep.Buffer(group, **options_for(gpu))
+            Decoding(gpu, hidden=1024 << number).decode(buffer)
+            dist.barrier(gpu.group)
+            if gpu.index == 0:
+                buffer.destroy()
+                torch.cuda.empty_cache()
+                _native.await_background_releases(5)
+            garbage = [group, buffer]
+            garbage.append(garbage)
+            del group, buffer, garbage
+    finally:
+        gc.enable()
 
 
 @on_ranks(2)

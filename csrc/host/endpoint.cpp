@@ -8,6 +8,8 @@ namespace deep_ep_fast {
 
 using cu::driver;
 
+constexpr u32 kLaunchesBetweenAttempts = 256;
+
 Endpoint::Endpoint(int device, int rank, int num_ranks, u64 stream, std::shared_ptr<Arena> arena)
     : Queue(device, stream), arena_(std::move(arena)) {
   node_.report = report_on_device_;
@@ -130,7 +132,8 @@ void Endpoint::publish_own_segments() {
 void Endpoint::map_peer_segments(int peer) {
   const u32 num_offered = read_fresh(report_->peer_segments[peer]);
   u32& num_mapped = num_mapped_[peer];
-  if (peer == node_.rank || is_unmappable_[peer] || num_mapped >= num_offered) return;
+  if (peer == node_.rank || num_mapped >= num_offered) return;
+  if (u32& pause = launches_until_mapping_[peer]; pause != 0 && --pause != 0) return;
   const cu::RelaxedCaptureScope relaxed;
   IpcHandle directory[kMaxSegments];
   driver().download(directory, reinterpret_cast<cu::Address>(regions_[peer]->mappings.directory),
@@ -140,7 +143,9 @@ void Endpoint::map_peer_segments(int peer) {
   for (; num_mapped < num_offered; ++num_mapped) {
     cu::Address address;
     if (driver().map_memory.unchecked(&address, directory[num_mapped], cu::kLazyEnablePeerAccess)) {
-      is_unmappable_[peer] = true;  // Never confirmed, so the peer's rows keep to the rings.
+      // Until it is confirmed, the peer's rows keep to the rings. The cause may pass, as when we
+      // still map what an earlier group had at that address.
+      launches_until_mapping_[peer] = kLaunchesBetweenAttempts;
       break;
     }
     mappings_.push_back(address);

@@ -48,7 +48,7 @@ class Endpoint : public Queue<Report> {
   std::vector<std::shared_ptr<Allocation>> inboxes_;
   std::array<Region*, kMaxPeers> regions_{};
   std::array<u32, kMaxPeers> num_mapped_{};
-  std::array<bool, kMaxPeers> is_unmappable_{};
+  std::array<u32, kMaxPeers> launches_until_mapping_{};
   std::vector<cu::Address> mappings_;
   u32 num_published_ = 0;
 };

@@ -8,7 +8,7 @@ import torch
 
 from deep_ep_reference import Call, CapacityError, Cast, EPError, ExpertShape, Topology, fp8
 
-from . import _native
+from . import _native, peers
 from .geometry import staging_bytes_per_peer
 from .launcher import Launcher
 
@@ -167,9 +167,11 @@ class Inboxes:
         )
         for peer in handles.keys() - {rank}:
             try:
-                addresses[peer] = launcher.endpoint.map(bytes.fromhex(handles[peer].decode()))
+                theirs = bytes.fromhex(handles[peer].decode())
+                addresses[peer] = peers.mapped(launcher.endpoint.map, theirs, timeout=call.timeout)
             except _native.CudaError as error:
                 problem = CapacityError(f"it cannot map the inbox of rank {peer}: {error}.")
+                break
         launcher.announce(call, problem, stamp=slot_bytes)
         absent = frozenset(range(len(addresses))).difference(launcher.report.members())
         name = zlib.crc32(b"".join(handles.values()))

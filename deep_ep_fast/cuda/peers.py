@@ -1,12 +1,39 @@
-"""Whether the kernels can use the link between two GPUs, each named by its UUID."""
+"""Reaching another rank's GPU: whether the link will do, and mapping its memory."""
 
+import gc
 import uuid
+from collections.abc import Callable
+from typing import TypeVar
 
 from . import _native
 
+_RELEASE_SECONDS = 2.0
+
+_Result = TypeVar("_Result")
+
+
+def mapped(map_memory: Callable[..., _Result], *arguments: object, timeout: float) -> _Result:
+    """The driver refuses while we still map what the peer once had at the same address.
+
+    That belongs to an earlier group, which this rank may be slower to collect than the peer was.
+    """
+    try:
+        return map_memory(*arguments)
+    except _native.CudaError as error:
+        if "ALREADY_MAPPED" not in str(error):
+            raise
+    gc.collect()
+    _native.await_background_releases(min(_RELEASE_SECONDS, timeout / 2))
+    try:
+        return map_memory(*arguments)
+    except _native.CudaError as error:
+        raise _native.CudaError(
+            f"{error}, perhaps since that rank has destroyed a group's buffers and this one has not"
+        ) from None
+
 
 def link_problem(device: int, own_uuid: str, peer_uuid: str) -> str:
-    """Why not, or nothing. If nobody can tell, mapping the peer's memory is the only test."""
+    """Why the kernels cannot use it, or nothing. If nobody can tell, only mapping will."""
     if peer_uuid == own_uuid:
         return ""
     link = _native.link_to(device, peer_uuid) or _ask_nvml(own_uuid, peer_uuid)

@@ -107,7 +107,8 @@ class _Startup:
             )
             if not problem:
                 try:
-                    self._backend.launcher.endpoint.connect(peer, bytes.fromhex(region))
+                    connect = self._backend.launcher.endpoint.connect
+                    peers.mapped(connect, peer, bytes.fromhex(region), timeout=self._stages.timeout)
                 except _native.CudaError as error:
                     problem = str(error)
             if problem:

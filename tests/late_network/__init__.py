@@ -16,7 +16,7 @@ import torch
 
 import deep_ep_fast as ep
 from deep_ep_fast import Config, EventHandle, EventOverlap  # noqa: F401
-from deep_ep_fast.cuda import _native, compiler
+from deep_ep_fast.cuda import _native, compiler, peers
 from deep_ep_fast.cuda.launcher import load_kernels
 from deep_ep_fast.cuda.stages import COMPILE_SECONDS
 from deep_ep_fast.fabric import startup
@@ -113,7 +113,9 @@ class LateNetwork:
         own, handle = self._memory.add_inbox(num_bytes)
         handles = self._roll.gather(operation, handle.hex(), timeout)
         return [
-            own if rank == self._roll.rank else self._memory.map(bytes.fromhex(theirs))
+            own
+            if rank == self._roll.rank
+            else peers.mapped(self._memory.map, bytes.fromhex(theirs), timeout=timeout)
             for rank, theirs in enumerate(handles)
         ]
 
