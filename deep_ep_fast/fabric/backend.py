@@ -22,12 +22,11 @@ from deep_ep_reference.tensors import allocate_fields
 from ..cuda import _native
 from ..cuda.base import GATHER_KERNELS, KernelBackend
 from ..cuda.launcher import Launcher, addresses
-from .geometry import Chunks, Geometry
+from .geometry import Chunks, Geometry, warps_per_block
 from .low_latency import FabricLowLatency
 from .network import Network
 
 _THREADS = _native.FABRIC_THREADS
-_WARPS = _THREADS // 32
 
 
 class FabricBackend(KernelBackend):
@@ -49,7 +48,7 @@ class FabricBackend(KernelBackend):
             geometry.topology, launcher, low_latency, device, max_blocks, shared_bytes > 0
         )
         self.network, self._geometry, self._max_blocks = network, geometry, max_blocks
-        self._buffer_bytes = shared_bytes // _WARPS // 512 * 512
+        self._shared_bytes = shared_bytes
         self._chunks: dict[tuple[object, ...], Chunks] = {}
 
     def layout(self, topk_idx: Tensor, num_experts: int) -> Layout:
@@ -132,13 +131,14 @@ class FabricBackend(KernelBackend):
         self.network.release(self.launcher.endpoint.has_ended)
 
     def _move(self, kernel: str, call: Call, plan: Plan, args: _native.MoveArgs) -> None:
-        args.num_rows, args.buffer_bytes = plan.num_rows, self._buffer_bytes
         field_bytes, is_gather = args.field_bytes, kernel != "scatter"
+        blocks = min(call.num_sms, self._max_blocks)
+        warps = warps_per_block(blocks, is_gather)
+        args.num_rows, args.buffer_bytes = plan.num_rows, self._shared_bytes // warps // 512 * 512
         key = (*field_bytes, is_gather)
         if key not in self._chunks:
             self._chunks[key] = self._geometry.chunks(field_bytes, is_gather)
         whole = _native.FabricMoveArgs(args, self._chunks[key], is_gather)
-        blocks = min(call.num_sms, self._max_blocks)
         self.launcher.launch("open_move", whole, 1, _THREADS)
-        self.launcher.launch(kernel, whole, blocks, _THREADS, _WARPS * self._buffer_bytes)
+        self.launcher.launch(kernel, whole, blocks, 32 * warps, warps * args.buffer_bytes)
         self.launcher.launch("close_move", whole, blocks, _THREADS)

@@ -18,7 +18,8 @@ _USUAL_NODES_PER_TOKEN = 4
 _FEW_SLOTS, _MOST_SLOTS = 4, _native.MAX_CHUNK_SLOTS
 # How far behind the first each stage runs, as a share of the slots. Most goes to the put.
 _SCATTER_LAGS = (0, 0.45, 0.85, 0.95)
-_GATHER_LAGS = (0, 0.12, 0.18, 0.21, 0.51)
+_GATHER_LAGS = (0, 0.04, 0.14, 0.16, 0.84)
+_GATHER_WARPS, _FEWEST_WARPS = 128, 6  # In all, and in a block.
 _ENTRY_BYTES = _JOB_BYTES = 16
 
 
@@ -153,6 +154,12 @@ class Geometry:
         """Of one slot of every link."""
         rows, outbox, landing = self._areas(field_bytes, tokens, is_gather)
         return len(self._nodes) * (outbox + rows * is_gather) + self._most_berths * landing
+
+
+def warps_per_block(blocks: int, is_gather: bool) -> int:
+    """With more warps than this, a gather has so many chunks under way that its stages collide."""
+    most = _native.FABRIC_THREADS // 32
+    return min(most, max(_FEWEST_WARPS, _GATHER_WARPS // blocks)) if is_gather else most
 
 
 def dispatch_message(shape: ExpertShape, element_bytes: int, cast: Cast) -> Message:
