@@ -39,7 +39,6 @@ struct SlotArgs {
   u32 num_compact, num_rows;
   u32 row_bytes, num_scales, scale_bytes;  // The last is of one scale.
   u32 scales_pitch;                        // Between the columns of the result; 0 if row-major.
-  u32 weights_pitch;                       // Between the rows of the given weights, in words.
   u32 num_rank_sums;
   u32 tile_words;    // Of shared memory for each expert, with a bit for each row.
   u32 buffer_bytes;  // As in MoveArgs.

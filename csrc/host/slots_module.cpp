@@ -40,7 +40,6 @@ void bind_slots(py::module_& module) {
       .FIELD(SlotArgs, num_scales)
       .FIELD(SlotArgs, scale_bytes)
       .FIELD(SlotArgs, scales_pitch)
-      .FIELD(SlotArgs, weights_pitch)
       .FIELD(SlotArgs, num_rank_sums)
       .FIELD(SlotArgs, tile_words)
       .FIELD(SlotArgs, buffer_bytes)

@@ -285,7 +285,6 @@ class SlotArgs:
     num_scales: int
     scale_bytes: int
     scales_pitch: int
-    weights_pitch: int
     num_rank_sums: int
     tile_words: int
     buffer_bytes: int

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from .base import KernelBackend
 
 _WARPS = _native.SLOT_THREADS // 32
+_SCRATCH_HEAD_WORDS = 2  # DispatchScratch, in csrc/kernels/slots/local.cuh.
 _TILE_WORDS = 8192  # Of shared memory, for all experts.
 _MAX_TILE_WORDS_PER_EXPERT = 16
 
@@ -49,10 +50,11 @@ class Slots:
         args.set_routes(addresses((None, None, None, *sent[:2], None, None, None)))
         args.set_summary(addresses((sent[2], None, None, None, None)))
         args.given, args.notes, args.note_words = addresses(payload), notes.data_ptr(), note_words
+        scratch = tensors.ints(_SCRATCH_HEAD_WORDS + self._blocks(call) * num_local)
+        args.scratch = scratch.data_ptr()
         self._launch("describe_slots", call, args)
 
         layout = self._backend.layout(topk_idx, form.num_experts)
-        scratch = tensors.ints(1 + self._blocks(call) * num_local)
         plan_args = _native.PlanArgs()
         plan_args.refuses_repeats, plan_args.max_tokens = form.is_expanded, form.max_tokens
         plan_args.most_tokens = scratch.data_ptr()
@@ -78,28 +80,24 @@ class Slots:
         assert compact.topk_weights is not None
         arrived, compact = compact.topk_weights, compact._replace(topk_weights=None)
         routes, summary = tensors.routes(plan, form, num_rows, sent)
-        args = tensors.args(routes, compact)
+        results = tensors.results(routes, payload, style, compact)
+        args = self._arranging(routes, style, compact, results)
         set_summary(args, summary, tally)
         args.notes, args.note_words = arrived.data_ptr(), note_words
         args.scratch = scratch.data_ptr()
         args.tile_words = min(_TILE_WORDS // num_local, _MAX_TILE_WORDS_PER_EXPERT)
-        self._launch("count_slots", call, args, 4 * num_local)
-        self._launch("number_slots", call, args, 4 * num_local * (1 + args.tile_words))
-
-        results = tensors.results(routes, payload, style, compact)
-        if weights is not None:
-            args.given = [*args.given[:3], args.notes + 4 * (1 + form.topk)]
-            args.weights_pitch = note_words
-        self._arrange(call, args, style, compact, results)
+        self._launch("count_slots", call, args, 8 * num_local)
+        if form.is_expanded:
+            self._launch("number_slots", call, args, 4 * num_local * (1 + args.tile_words))
+        if form.is_expanded or results.scales is not compact.scales:
+            self._arrange(call, args)
         return Delivery(routes, counts, results, summary)
 
     def scatter(self, call: Call, routes: SlotPlan, payload: Payload, style: RowStyle) -> Payload:
         compact = self._backend.scatter(call, routes.compact, payload)
         self._launcher.join()
         results = self._tensors.results(routes, payload, style, compact)
-        args = self._tensors.args(routes, compact)
-        args.weights_pitch = routes.form.topk
-        self._arrange(call, args, style, compact, results)
+        self._arrange(call, self._arranging(routes, style, compact, results))
         return results
 
     def gather(
@@ -114,17 +112,15 @@ class Slots:
         self._launcher.join()  # Before the compact rows are freed.
         return combined
 
-    def _arrange(
-        self,
-        call: Call,
-        args: _native.SlotArgs,
-        style: RowStyle,
-        compact: Payload,
-        results: Payload,
-    ) -> None:
-        pairs = zip(results, compact, strict=True)
+    def _arranging(
+        self, routes: SlotPlan, style: RowStyle, compact: Payload, results: Payload
+    ) -> _native.SlotArgs:
+        args, pairs = self._tensors.args(routes, compact), zip(results, compact, strict=True)
         args.results = addresses(None if result is ready else result for result, ready in pairs)
         set_style(args, style, results)
+        return args
+
+    def _arrange(self, call: Call, args: _native.SlotArgs) -> None:
         self._launch("arrange_slots", call, args, None if args.is_expanded else 0)
 
     def _sum_expanded(self, call: Call, routes: SlotPlan, payload: Payload) -> Payload:

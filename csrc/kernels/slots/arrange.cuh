@@ -27,22 +27,21 @@ __device__ inline void spread_row(const SlotArgs& args, WarpBuffer& buffer, u32 
   }
 }
 
+// A cached dispatch has no notes, and takes these from its plan.
+__device__ inline void repeat_ids_and_weights(const Group& group, const SlotArgs& args) {
+  const bool has_arrived = !has_failed(group);
+  const u32* const weights = at<u32>(args.given[kWeights]);
+#pragma unroll 4
+  for (u64 slot = grid_thread(); slot < u64{args.num_compact} * args.topk; slot += grid_threads()) {
+    const u32 weight = weights != nullptr ? __ldg(weights + slot) : 0;
+    const i32 place = has_arrived ? __ldg(at<i32>(args.routes.slots) + slot) : -1;
+    write_id_and_weight(args, slot, place, weight);
+  }
+}
+
 __device__ inline void arrange_slots(const Group& group, const SlotArgs& args) {
   WarpBuffer buffer = own_buffer(args);
-  const bool has_arrived = !has_failed(group);
-  const u32 rows_at_once = args.topk == 0 ? 0 : grid_threads() / args.topk;
-  if (grid_thread() < rows_at_once * args.topk) {
-    const u32 k = grid_thread() % args.topk;
-    const u32* const weights = at<u32>(args.given[kWeights]);
-#pragma unroll 4
-    for (u32 row = grid_thread() / args.topk; row < args.num_compact; row += rows_at_once) {
-      const u64 slot = u64{row} * args.topk + k;
-      const u32 weight =
-          weights != nullptr ? __ldg(weights + u64{row} * args.weights_pitch + k) : 0;
-      const i32 place = has_arrived ? __ldg(at<i32>(args.routes.slots) + slot) : -1;
-      write_id_and_weight(args, slot, place, weight);
-    }
-  }
+  if (args.note_words == 0) repeat_ids_and_weights(group, args);
   if (!args.is_expanded && args.results[kScales] == 0) return;
   const u32 num_received = rows_received(group, args);
   for (u32 row = grid_warp(); row < num_received; row += grid_warps())

@@ -24,6 +24,7 @@ __device__ inline void describe_slots(const Group& group, const SlotArgs& args) 
     const i64 id = id_at(args.given[kIds], args.index_bytes, slot);
     return u64(id) < args.experts_per_rank * group.num_ranks ? id : -1;
   };
+  if (grid_thread() == 0) scratch_of(args).counted_blocks = 0;
   for (u32 slot = grid_thread(); slot < num_slots; slot += grid_threads()) {
     const i32 expert = expert_in(slot);
     const u32 weight = args.given[kWeights] != 0 ? at<u32>(args.given[kWeights])[slot] : 0;

@@ -43,6 +43,16 @@ __device__ inline u32* note_of(const SlotArgs& args, u32 row) {
   return at<u32>(args.notes) + u64{row} * args.note_words;
 }
 
+// How a dispatch's scratch begins. Each block's counts follow.
+struct DispatchScratch {
+  u32 most_tokens;  // The largest M of any rank.
+  u32 counted_blocks;
+};
+
+__device__ inline DispatchScratch& scratch_of(const SlotArgs& args) {
+  return *at<DispatchScratch>(args.scratch);
+}
+
 // By a whole block.
 __device__ inline WarpBuffer own_buffer(const SlotArgs& args) {
   __shared__ u64 barriers[kSlotWarps];

@@ -1,7 +1,6 @@
 // After a dispatch: reads the notes, and gives each slot its place. Each block takes a run of
-// consecutive rows. One kernel counts the runs' slots by expert, and the next adds up the counts.
-//
-// The scratch holds the largest M of any rank, and then each block's counts.
+// consecutive rows. One kernel counts the runs' slots by expert, which is all that compact rows
+// need. The next numbers expanded ones.
 #pragma once
 
 #include "local.cuh"
@@ -18,39 +17,45 @@ struct Run {
 };
 
 __device__ inline u32* counts_of_block(const SlotArgs& args, u32 block) {
-  return at<u32>(args.scratch) + 1 + block * args.experts_per_rank;
+  return at<u32>(args.scratch + sizeof(DispatchScratch)) + block * args.experts_per_rank;
 }
 
-// -1 if the slot is empty or another rank's.
-__device__ inline i32 local_expert(const Group& group, const SlotArgs& args, u32 row, u32 k) {
-  const u32 local = note_of(args, row)[1 + k] - 1 - group.rank * args.experts_per_rank;
-  return local < args.experts_per_rank ? i32(local) : -1;
-}
+struct NotedSlot {
+  u32 row, k;
+  i32 expert;  // A local one; -1 if the slot is empty or another rank's.
+  u32 weight;
+};
 
-// Calls `visit(row, k)` in some thread of the block, for each slot of these rows.
+// Calls `visit(slot)` in some thread of the block, for each slot of these rows.
 template <class Visit>
-__device__ inline void for_each_slot(const SlotArgs& args, u32 begin, u32 end, Visit visit) {
+__device__ inline void for_each_slot(const Group& group, const SlotArgs& args, u32 begin, u32 end,
+                                     Visit visit) {
+  constexpr u32 kBatch = 8;  // Their loads are in flight together.
   if (args.topk == 0) return;
   const u32 rows_at_once = kSlotThreads / args.topk, k = threadIdx.x % args.topk;
   if (threadIdx.x >= rows_at_once * args.topk) return;
-#pragma unroll 4
-  for (u32 row = begin + threadIdx.x / args.topk; row < end; row += rows_at_once) visit(row, k);
+  const bool has_weights = args.results[kWeights] != 0;
+#pragma unroll 1
+  for (u32 first = begin + threadIdx.x / args.topk; first < end; first += kBatch * rows_at_once) {
+    u32 ids[kBatch], weights[kBatch];
+#pragma unroll
+    for (u32 i = 0; i < kBatch; ++i) {
+      const u32* word = note_of(args, min(first + i * rows_at_once, end - 1)) + 1 + k;
+      ids[i] = *word, weights[i] = has_weights ? word[args.topk] : 0;
+    }
+#pragma unroll
+    for (u32 i = 0; i < kBatch; ++i) {
+      const u32 row = first + i * rows_at_once;
+      const u32 local = ids[i] - 1 - group.rank * args.experts_per_rank;
+      if (row >= end) break;
+      visit(NotedSlot{row, k, local < args.experts_per_rank ? i32(local) : -1, weights[i]});
+    }
+  }
 }
 
-__device__ inline void count_slots(const Group& group, const SlotArgs& args) {
-  u32* const counts = reinterpret_cast<u32*>(slot_memory);
-  for (u32 i = threadIdx.x; i < args.experts_per_rank; i += kSlotThreads) counts[i] = 0;
-  __syncthreads();
-  const Run run(args);
-  for_each_slot(args, run.begin, run.end, [&](u32 row, u32 k) {
-    if (const i32 expert = local_expert(group, args, row, k); expert >= 0) {
-      atomicAdd(&counts[expert], 1);
-    }
-  });
-  __syncthreads();
-  for (u32 i = threadIdx.x; i < args.experts_per_rank; i += kSlotThreads) {
-    counts_of_block(args, blockIdx.x)[i] = counts[i];
-  }
+__device__ inline void write_slot(const SlotArgs& args, const NotedSlot& slot, i32 place) {
+  write_route(args, slot.row, slot.k, place);
+  write_id_and_weight(args, u64{slot.row} * args.topk + slot.k, place, slot.weight);
 }
 
 __device__ inline void write_rank_sums(const Group& group, const SlotArgs& args, bool has_arrived) {
@@ -66,6 +71,59 @@ __device__ inline void write_rank_sums(const Group& group, const SlotArgs& args,
   }
 }
 
+// By a whole block. Whether it is the last to get here, and so sees what all have written.
+__device__ inline bool is_last_block(const SlotArgs& args) {
+  __threadfence();
+  __syncthreads();
+  const bool is_last = __syncthreads_or(
+      threadIdx.x == 0 && atomicAdd(&scratch_of(args).counted_blocks, 1) == gridDim.x - 1);
+  __threadfence();
+  return is_last;
+}
+
+__device__ inline u32 count_in_blocks(const SlotArgs& args, u32 expert, u32 num_blocks) {
+  u32 total = 0;
+#pragma unroll 8
+  for (u32 block = 0; block < num_blocks; ++block) {
+    total += __ldcg(counts_of_block(args, block) + expert);
+  }
+  return total;
+}
+
+// Shared memory: two words for each expert.
+__device__ inline void count_slots(const Group& group, const SlotArgs& args) {
+  const u32 num_local = args.experts_per_rank, most_tokens = scratch_of(args).most_tokens;
+  u32 *const counts = reinterpret_cast<u32*>(slot_memory), *const starts = counts + num_local;
+  for (u32 i = threadIdx.x; i < num_local; i += kSlotThreads) counts[i] = 0;
+  const bool has_arrived = !has_failed(group);
+  const Run run(args);
+  for (u32 row = run.begin + threadIdx.x; row < run.end; row += kSlotThreads) {
+    const i32 token = has_arrived ? i32(*note_of(args, row) - 1) : -1;
+    write_origin(args, row, source_of(group, args, row), token, most_tokens);
+  }
+  for_each_slot(group, args, run.begin, run.end, [&](const NotedSlot& slot) {
+    const i32 expert = has_arrived ? slot.expert : -1;
+    if (expert >= 0) atomicAdd(&counts[expert], 1);
+    if (!args.is_expanded) write_slot(args, slot, expert);
+  });
+  __syncthreads();
+  for (u32 i = threadIdx.x; i < num_local; i += kSlotThreads) {
+    counts_of_block(args, blockIdx.x)[i] = counts[i];
+  }
+  if (!is_last_block(args)) return;
+
+  for (u32 i = threadIdx.x; i < num_local; i += kSlotThreads) {
+    counts[i] = has_arrived ? count_in_blocks(args, i, gridDim.x) : 0;
+  }
+  __syncthreads();
+  if (warp_id() == 0) find_starts(args, counts, starts);
+  __syncthreads();
+  for (u32 i = threadIdx.x; i < num_local; i += kSlotThreads) {
+    write_expert(args, i, starts[i], counts[i]);
+  }
+  write_rank_sums(group, args, has_arrived);
+}
+
 // Rows are taken a tile at a time. Each sets its bit in its experts' words, and a slot's row then
 // follows from the number of bits below.
 __device__ inline void expand_run(const Group& group, const SlotArgs& args, u32* next, u32* bits) {
@@ -75,16 +133,15 @@ __device__ inline void expand_run(const Group& group, const SlotArgs& args, u32*
   for (u32 first = run.begin; first < run.end; first += tile_rows) {
     const u32 end = min(first + tile_rows, run.end);
     __syncthreads();
-    for_each_slot(args, first, end, [&](u32 row, u32 k) {
-      if (const i32 expert = local_expert(group, args, row, k); expert >= 0) {
-        atomicOr(&bits[(row - first) / 32 * num_local + expert], 1u << (row - first) % 32);
-      }
+    for_each_slot(group, args, first, end, [&](const NotedSlot& slot) {
+      const u32 bit = slot.row - first;
+      if (slot.expert >= 0) atomicOr(&bits[bit / 32 * num_local + slot.expert], 1u << bit % 32);
     });
     __syncthreads();
-    for_each_slot(args, first, end, [&](u32 row, u32 k) {
-      i32 place = local_expert(group, args, row, k);
-      if (place >= 0) place = next[place] + bits_before(bits + place, num_local, row - first);
-      write_route(args, row, k, place);
+    for_each_slot(group, args, first, end, [&](const NotedSlot& slot) {
+      i32 place = slot.expert;
+      if (place >= 0) place = next[place] + bits_before(bits + place, num_local, slot.row - first);
+      write_slot(args, slot, place);
     });
     __syncthreads();
     for (u32 expert = threadIdx.x; expert < num_local; expert += kSlotThreads) {
@@ -96,41 +153,19 @@ __device__ inline void expand_run(const Group& group, const SlotArgs& args, u32*
   }
 }
 
-// Shared memory: three words for each expert, or one and `tile_words` if that is more.
+// Shared memory: one word and `tile_words` for each expert.
 __device__ inline void number_slots(const Group& group, const SlotArgs& args) {
-  const u32 num_local = args.experts_per_rank;
+  if (has_failed(group)) {
+    const Run run(args);
+    return for_each_slot(group, args, run.begin, run.end,
+                         [&](const NotedSlot& slot) { write_slot(args, slot, -1); });
+  }
   u32* const next = reinterpret_cast<u32*>(slot_memory);
-  u32 *const totals = next + num_local, *const starts = totals + num_local;
-  const bool has_arrived = !has_failed(group);
-  for (u32 expert = threadIdx.x; expert < num_local; expert += kSlotThreads) {
-    u32 total = 0, before = 0;
-#pragma unroll 8
-    for (u32 block = 0; block < gridDim.x; ++block) {
-      const u32 count = has_arrived ? counts_of_block(args, block)[expert] : 0;
-      total += count, before += block < blockIdx.x ? count : 0;
-    }
-    totals[expert] = total, next[expert] = before;
+  for (u32 i = threadIdx.x; i < args.experts_per_rank; i += kSlotThreads) {
+    const u32 start = at<u32>(args.routes.ends)[i] - at<u32>(args.summary.counts)[i];
+    next[i] = start + count_in_blocks(args, i, blockIdx.x);
   }
-  __syncthreads();
-  if (warp_id() == 0) find_starts(args, totals, starts);
-  __syncthreads();
-  for (u32 expert = threadIdx.x; expert < num_local; expert += kSlotThreads) {
-    if (blockIdx.x == 0) write_expert(args, expert, starts[expert], totals[expert]);
-    next[expert] += starts[expert];
-  }
-  if (blockIdx.x == gridDim.x - 1) write_rank_sums(group, args, has_arrived);
-  __syncthreads();
-
-  const Run run(args);
-  const u32 most_tokens = *at<u32>(args.scratch);
-  for (u32 row = run.begin + threadIdx.x; row < run.end; row += kSlotThreads) {
-    const i32 token = has_arrived ? i32(*note_of(args, row) - 1) : -1;
-    write_origin(args, row, source_of(group, args, row), token, most_tokens);
-  }
-  if (args.is_expanded && has_arrived) return expand_run(group, args, next, totals);
-  for_each_slot(args, run.begin, run.end, [&](u32 row, u32 k) {
-    write_route(args, row, k, has_arrived ? local_expert(group, args, row, k) : -1);
-  });
+  expand_run(group, args, next, next + args.experts_per_rank);
 }
 
 }  // namespace deep_ep_fast
