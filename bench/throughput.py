@@ -1,6 +1,7 @@
 """Whole calls that move many tokens, host work included: `Buffer`'s and `ElasticBuffer`'s."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -24,7 +25,14 @@ def least_bytes(batch: Batch, workload: Workload) -> int:
 def classic(subject: Subject, workload: Workload, batch: Batch, num_sms: int) -> Figures:
     buffer, dispatch = classic_calls(subject, workload, batch, num_sms)
     x, fp8 = batch.x, batch.as_fp8()
-    times = subject.time({"dispatch": lambda: dispatch(x), "dispatch FP8": lambda: dispatch(fp8)})
+    layout = partial(buffer.get_dispatch_layout, batch.ids, workload.shape.num_experts)
+    times = subject.time(
+        {
+            "dispatch": lambda: dispatch(x),
+            "dispatch FP8": lambda: dispatch(fp8),
+            "dispatch with layout": lambda: (layout(), dispatch(x)),  # As an ElasticBuffer's is.
+        }
+    )
     return times | _with_handle(
         subject,
         lambda: dispatch(x)[::4],
