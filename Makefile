@@ -34,4 +34,5 @@ format: .venv/installed
 .venv/installed: pyproject.toml constraints.txt CMakeLists.txt $(wildcard csrc/*.h csrc/host/*)
 	test -d .venv || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable ".[cu13,dev,clients]"
+	$(BIN)/deep-ep-fast --help >/dev/null
 	touch $@

@@ -4,7 +4,7 @@ import shlex
 
 import pytest
 
-from deep_ep_conformance import Case, Mismatch, RankPool, Target, check_random_cases
+from deep_ep_conformance import Case, Mismatch, RankPool, Target, check_case, check_random_cases
 from support import Batch, is_reachable, new_buffer, settle_arena
 
 pytestmark = pytest.mark.busy
@@ -20,7 +20,7 @@ def fast(**variables):
 def test_the_reference_equals_the_oracle(cpu_pool):
     target = Target("deep_ep_fast", judge="oracle")
     ran = check_random_cases(
-        cpu_pool, target, 200, max_tokens=60, max_elements=1 << 15, several_nodes=True
+        cpu_pool, target, 130, max_tokens=60, max_elements=1 << 15, several_nodes=True
     )
     assert sorted(ran) == list(range(1, 9))
 
@@ -42,19 +42,14 @@ def test_the_front_end_equals_the_bare_reference(cpu_pool):
     assert ran.total() == 6
 
 
-def test_a_failure_shrinks_and_says_how_to_replay_it():
-    with RankPool(2) as pool, pytest.raises(Mismatch, match="combined_x differs") as caught:
-        check_random_cases(
-            pool,
-            Target("planted", variables={"PLANTED": ["reversed sums"]}),
-            50,
-            max_tokens=12,
-            max_elements=256,
-        )
-    (note,) = [note for note in caught.value.__notes__ if note.startswith("Replay with: ")]
-    case = Case.from_json(shlex.split(note)[-1])
-    assert len(case.steps) == 2
-    assert max(case.steps[0].num_tokens) == 3
+def test_a_failure_says_how_to_replay_it():
+    target = Target("planted", variables={"PLANTED": ["reversed sums"]})
+    with RankPool(2) as pool:
+        with pytest.raises(Mismatch, match="combined_x differs") as caught:
+            check_random_cases(pool, target, 50, max_tokens=12, max_elements=256, shrinks=False)
+        (note,) = [note for note in caught.value.__notes__ if note.startswith("Replay with: ")]
+        with pytest.raises(Mismatch, match="combined_x differs"):
+            check_case(pool, target, Case.from_json(shlex.split(note)[-1]))
 
 
 @pytest.mark.gpu

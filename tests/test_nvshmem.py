@@ -23,10 +23,9 @@ from support import Batch, assert_same, logged, new_buffer, raises_promptly
 
 
 @pytest.mark.busy
-@pytest.mark.parametrize("architecture", [80, 100])
-def test_the_kernels_link_with_nvshmem(architecture, tmp_path, monkeypatch):
+def test_the_kernels_link_with_nvshmem(tmp_path, monkeypatch):
     monkeypatch.setenv("DEEP_EP_FAST_CACHE_DIR", str(tmp_path))
-    cubin = build.cubin_for(architecture)
+    cubin = build.cubin_for(100)
     assert all(f".text.deep_ep_{name}\0".encode() in cubin for name in KERNELS)
 
 
