@@ -23,7 +23,7 @@ class Profile(NamedTuple):
     shrink_seconds: float
 
 
-PROFILES = {"quick": Profile(4, 8, 12, 1 << 12, 15), "full": Profile(8, 100, 128, 1 << 17, 120)}
+PROFILES = {"quick": Profile(4, 8, 12, 1 << 12, 15), "full": Profile(8, 64, 128, 1 << 17, 120)}
 
 
 class Cell(NamedTuple):
