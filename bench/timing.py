@@ -10,13 +10,13 @@ import torch.distributed as dist
 
 _ROUNDS, _CALLS_PER_ROUND, _WARM_UP_CALLS = 5, 10, 3
 _SETTLING_CALLS, _CALLS_PER_GRAPH = 5, 10
-_SLOW_US = 5000  # A call that takes longer is made only once a round.
+_SLOW_US = 5000  # A call that takes longer is timed only once a round.
 
 
 def time_us(call: Callable[[], object]) -> float:
     # Peers map new arena memory in the next calls, but only once their hosts have heard of it.
-    is_slow = min(_round_us(call, 0, 1) for _ in range(_SETTLING_CALLS)) > _SLOW_US
-    counts = (0, 1) if is_slow else (_WARM_UP_CALLS, _CALLS_PER_ROUND)
+    is_slow = min(_round_us(call, 1, 1) for _ in range(_SETTLING_CALLS)) > _SLOW_US
+    counts = (1, 1) if is_slow else (_WARM_UP_CALLS, _CALLS_PER_ROUND)
     return statistics.median(_round_us(call, *counts) for _ in range(_ROUNDS))
 
 
@@ -80,6 +80,7 @@ def _start_together() -> None:
 
 
 def _round_us(call: Callable[[], object], unmeasured: int, count: int) -> float:
+    """Ranks can leave a barrier milliseconds apart. An unmeasured call brings them into step."""
     _start_together()
     return over_ranks(_mean_us(call, unmeasured, count), dist.ReduceOp.MAX)
 
