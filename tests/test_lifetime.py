@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 import deep_ep_fast as ep
 from decoding import Decoding
-from deep_ep_fast.cuda import _native
+from deep_ep_fast.cuda import _native, peers
 from deep_ep_fast.runtime import registry
 from deep_ep_fast.runtime.mpi import unregistered_gloo_group
 from support import Batch, assert_same, new_buffer, on_ranks, options_for, raises_promptly
@@ -74,7 +74,7 @@ def test_resources_end_with_their_group(rank):
 
 @on_ranks(2)
 def test_a_rank_may_be_slow_to_collect_an_earlier_group(gpu):
-    """Rank 0's new memory gets the addresses of its old, which rank 1 still maps."""
+    """Rank 1 still maps the memory that rank 0 has freed."""
     gc.disable()
     try:
         for number in range(4):
@@ -92,6 +92,23 @@ def test_a_rank_may_be_slow_to_collect_an_earlier_group(gpu):
             del group, buffer, garbage
     finally:
         gc.enable()
+
+
+def test_garbage_that_keeps_a_peers_memory_from_being_mapped_is_collected():
+    class Mapping:
+        pass
+
+    def map_memory(address):
+        if alive() is not None:
+            raise _native.CudaError("cuIpcOpenMemHandle failed with CUDA_ERROR_ALREADY_MAPPED")
+        return address
+
+    stale = Mapping()
+    stale.cycle, alive = stale, weakref.ref(stale)
+    with raises_promptly(_native.CudaError, "has destroyed a group's buffers and this one has not"):
+        peers.mapped(map_memory, 7, timeout=1)
+    del stale
+    assert peers.mapped(map_memory, 7, timeout=1) == 7
 
 
 @on_ranks(2)

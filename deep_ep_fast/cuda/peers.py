@@ -13,7 +13,7 @@ _Result = TypeVar("_Result")
 
 
 def mapped(map_memory: Callable[..., _Result], *arguments: object, timeout: float) -> _Result:
-    """The driver refuses while we still map what the peer once had at the same address.
+    """The driver can refuse while we still map what the peer once had at the same address.
 
     That belongs to an earlier group, which this rank may be slower to collect than the peer was.
     """
