@@ -65,7 +65,8 @@ def _plot(run: dict[str, Any], axis: str, label: str, suites: tuple[str, ...], p
         series = max(_group(own, all_but_the_axis).values(), key=len)
         series.sort(key=lambda record: record[axis])
         for call in series[0]["figures"] if len(series) > 1 else ():
-            if axis == "sms" or call in ("dispatch", "combine") or "+" in call:
+            is_main = call in ("dispatch", "combine") or "+" in call
+            if is_main or (axis == "sms" and "layout" not in call):
                 name = call if call == FLOOR else f"{subject}: {call}"
                 axes.plot(
                     [record[axis] for record in series],
