@@ -42,14 +42,17 @@ def test_the_front_end_equals_the_bare_reference(cpu_pool):
     assert ran.total() == 6
 
 
-def test_a_failure_says_how_to_replay_it():
+def test_a_failure_shrinks_and_says_how_to_replay_it():
     target = Target("planted", variables={"PLANTED": ["reversed sums"]})
     with RankPool(2) as pool:
         with pytest.raises(Mismatch, match="combined_x differs") as caught:
-            check_random_cases(pool, target, 50, max_tokens=12, max_elements=256, shrinks=False)
+            check_random_cases(pool, target, 50, max_tokens=12, max_elements=256)
         (note,) = [note for note in caught.value.__notes__ if note.startswith("Replay with: ")]
+        case = Case.from_json(shlex.split(note)[-1])
+        assert len(case.steps) == 2
+        assert max(case.steps[0].num_tokens) == 3
         with pytest.raises(Mismatch, match="combined_x differs"):
-            check_case(pool, target, Case.from_json(shlex.split(note)[-1]))
+            check_case(pool, target, case)
 
 
 @pytest.mark.gpu
