@@ -24,6 +24,12 @@ struct SlotSummary {
   u64 topk_idx, counts, rank_sums, expert_sums, metadata;
 };
 
+// How a dispatch's scratch begins. Each block's counts follow.
+struct DispatchScratch {
+  u32 most_tokens;  // The largest M of any rank.
+  u32 counted_blocks;
+};
+
 struct SlotArgs {
   SlotRoutes routes;
   SlotSummary summary;

@@ -16,6 +16,7 @@ auto address_setter(Tensors SlotArgs::* member) {
 
 void bind_slots(py::module_& module) {
   module.attr("SLOT_THREADS") = kSlotThreads;
+  module.attr("SCRATCH_HEAD_WORDS") = sizeof(DispatchScratch) / sizeof(u32);
   bind_struct<SlotArgs>(module, "SlotArgs")
       .def("set_routes", address_setter(&SlotArgs::routes))
       .def("set_summary", address_setter(&SlotArgs::summary))

@@ -89,7 +89,7 @@ struct Handshake {
     const Position position = 2 * (control.inbox.clock >> kTicketBits);
     Patience patience(node, call);
     bool is_silent = false;
-    wait_for(node, call, {kHeaders, 0, Patience::limit_ns(call)}, [&](u64 waited) {
+    wait_for(node, call, {kHeaders, 0, longest_wait_ns(call)}, [&](u64 waited) {
       patience.excuse_us(position, waited);
       const bool is_awaited = is_member && !is_silent && !has_opened();
       // One past our position, since a peer may be held up in the handshake before this one.
@@ -106,7 +106,7 @@ struct Handshake {
     Report& report = *node.report;
     if (verdict != Verdict::kFailed) {
       relay_arena_news();
-      leave_mark(node, call, shared_epoch(), finishes_call ? kFinishedMark : 0);
+      leave_mark(node.report, call, shared_epoch(), finishes_call ? kFinishedMark : 0);
     }
     u64 rejection = 0;
     if (verdict == Verdict::kRejected) {

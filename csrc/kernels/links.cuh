@@ -6,25 +6,11 @@
 #pragma once
 
 #include "handshake.cuh"
+#include "rows.cuh"
 
 namespace deep_ep_fast {
 
 enum class Direction { kScatter, kGather };
-
-// The caller's own rows for one peer.
-struct RowRange {
-  i32 first, count;
-
-  __device__ RowRange(const Node& node, const MoveArgs& args, int peer) {
-    const i32* column = at<i32>(args.rank_prefix) + node.rank;
-    first = peer == 0 ? 0 : column[(peer - 1) * node.num_ranks];
-    count = column[peer * node.num_ranks] - first;
-  }
-
-  __device__ bool fits(const MoveArgs& args) const {
-    return first >= 0 && count >= 0 && i64{first} + count <= args.num_rows;
-  }
-};
 
 // One lane's view of the rows that it shares with its peer, either in place or in a ring.
 struct Link {

@@ -55,11 +55,9 @@ __device__ inline void count_move(const Handshake& handshake, const MoveArgs& ar
   const Node& node = handshake.node;
   count_call(node, args.call);
   if (!is_peer_lane(node)) return;
-  u64 token_bytes = 0;
-  for (const u32 bytes : args.field_bytes) token_bytes += bytes;
   const u32 num_rows = kDirection == Direction::kScatter ? handshake.header_of(lane_id()).num_rows
                                                          : RowRange(node, args, lane_id()).count;
-  count_bytes_sent(node, num_rows * token_bytes);
+  count_bytes_sent(node, num_rows * bytes_of_all_fields(args));
 }
 
 // `Operation` has kDirection, `work` for one warp's tokens and `poison` for a failed call's

@@ -15,10 +15,11 @@ __device__ inline void report_headers(const Node& node, const Header* headers, u
 }
 
 // No fence follows, so it costs the call no trip across the bus.
-__device__ inline void leave_mark(const Node& node, const Call& call, u64 epoch, u64 flags) {
+template <class AnyReport>
+__device__ inline void leave_mark(AnyReport* report, const Call& call, u64 epoch, u64 flags) {
   if (lane_id() != 0) return;
   const u64 number = call.tag >> kSiteBits;
-  Mark* mark = &node.report->marks[number == 0 ? kMarks : number % kMarks];
+  Mark* mark = &report->marks[number == 0 ? kMarks : number % kMarks];
   *reinterpret_cast<ulonglong2*>(mark) = make_ulonglong2(call.tag, epoch << 2 | flags);
 }
 
@@ -46,6 +47,16 @@ class Stopwatch {
   u64 last_ = 0;
 };
 
+template <class AnyReport>
+__device__ inline void write_failure(AnyReport* report, const Call& call, u64 failure) {
+  __syncwarp();
+  if (lane_id() != 0) return;
+  report->operation = call.signature[0];
+  report->failed_tag = call.tag;
+  report->timeout_ns = call.timeout_ns;
+  store_release(&report->failure, failure);
+}
+
 // Passes on this rank's failure, if there is one and no other warp has done so.
 __device__ inline void report_failure(const Node& node, const Call& call) {
   Control& control = node.region->control;
@@ -56,12 +67,7 @@ __device__ inline void report_failure(const Node& node, const Call& call) {
   if (const u32 slot = static_cast<u32>(failure); kind_of(failure) == kRejected && slot != 0) {
     report_headers(node, control.inbox.headers[slot - 1], with_own_rank(node, live_ranks(node)));
   }
-  __syncwarp();
-  if (lane_id() != 0) return;
-  node.report->operation = call.signature[0];
-  node.report->failed_tag = call.tag;
-  node.report->timeout_ns = call.timeout_ns;
-  store_release(&node.report->failure, failure);
+  write_failure(node.report, call, failure);
 }
 
 }  // namespace deep_ep_fast

@@ -88,17 +88,6 @@ struct Scatter {
       }
     }
   }
-
-  // Rows from `first_row` on name no expert and weigh nothing.
-  static __device__ void mark_empty(const MoveArgs& args, i32 first_row, u32 thread, u32 stride) {
-    const auto set = [&](Field field, i32 word) {
-      const u64 bytes = args.field_bytes[field];
-      fill(args.rows[field] + first_row * bytes, (args.num_rows - first_row) * bytes, word, thread,
-           stride);
-    };
-    set(kIds, -1);
-    set(kWeights, 0);
-  }
 };
 
 }  // namespace deep_ep_fast

@@ -54,8 +54,20 @@ class Accumulator {
     add_each(unit, [](float value) { return value; });
   }
 
-  __device__ void add(Unit unit, float weight) {
-    add_each(unit, [=](float value) { return __fmul_rn(value, weight); });
+  // By a whole warp, whose first lanes each name a row and its weight. `load` reads our Unit of
+  // one. A lane with neither adds 0 * 0. That changes no sum, since none is ever -0.
+  template <int kLanes, class Load>
+  __device__ void add_weighted(u64 row, float weight, Load load) {
+    Unit units[kLanes] = {};
+#pragma unroll
+    for (int i = 0; i < kLanes; ++i) {
+      if (const u64 theirs = from_lane(row, i)) units[i] = load(theirs);
+    }
+#pragma unroll
+    for (int i = 0; i < kLanes; ++i) {
+      const float factor = from_lane(weight, i);
+      add_each(units[i], [=](float value) { return __fmul_rn(value, factor); });
+    }
   }
 
   __device__ void store(const SumTarget& target, u32 offset) const {

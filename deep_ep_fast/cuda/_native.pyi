@@ -265,6 +265,7 @@ class Exchange(_LowLatencyLaunch):
 # ---- ElasticBuffer: csrc/slots.h.
 
 SLOT_THREADS: int
+SCRATCH_HEAD_WORDS: int
 
 class SlotArgs:
     given: Sequence[int]

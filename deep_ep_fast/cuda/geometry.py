@@ -11,6 +11,7 @@ MAX_TOKEN_BYTES = 1 << 20  # All fields of one token, with room for padding, fit
 _RING_PADDING_BYTES = 512
 _SLOT_BYTES = 15 << 10  # About one warp's buffer on sm_90. Must be the same on all ranks.
 _MAX_SLOT_ROWS = 32
+_WARP_LOAD_BYTES = 32 * 16
 
 # From measurements on an H100; docs/performance.md explains them.
 _LARGE_WINDOW_BYTES = 8 << 20
@@ -26,6 +27,11 @@ Grid = tuple[int, int, int]  # Blocks, threads and shared bytes.
 
 def staging_bytes_per_peer(num_ranks: int) -> int:
     return max(_STAGING_BYTES // num_ranks // 1024 * 1024, MAX_TOKEN_BYTES)
+
+
+def warp_buffer_bytes(shared_bytes: int, num_warps: int) -> int:
+    """Each warp's part of a block's shared memory, in whole warp-wide loads."""
+    return shared_bytes // num_warps // _WARP_LOAD_BYTES * _WARP_LOAD_BYTES
 
 
 @dataclass(frozen=True)
@@ -58,7 +64,7 @@ class Geometry:
         self, args: _native.MoveArgs, call: Call, blocks: int, workers: int, window_bytes: int
     ) -> Grid:
         """`window_bytes` is the part of the staging that this call's rings use."""
-        args.buffer_bytes = buffer_bytes = self.shared_bytes // workers // 512 * 512
+        args.buffer_bytes = buffer_bytes = warp_buffer_bytes(self.shared_bytes, workers)
         args.stream_warps = workers // 2
 
         field_bytes = args.field_bytes

@@ -15,6 +15,7 @@ from deep_ep_reference import Call, Delivery, Payload, Routing, RowStyle, SlotFo
 from deep_ep_reference.tensors import RowType, allocate_fields
 
 from . import _native
+from .geometry import warp_buffer_bytes
 from .launcher import addresses
 from .slot_tensors import SlotTensors, set_style, set_summary
 
@@ -22,7 +23,6 @@ if TYPE_CHECKING:
     from .base import KernelBackend
 
 _WARPS = _native.SLOT_THREADS // 32
-_SCRATCH_HEAD_WORDS = 2  # DispatchScratch, in csrc/kernels/slots/local.cuh.
 _TILE_WORDS = 8192  # Of shared memory, for all experts.
 _MAX_TILE_WORDS_PER_EXPERT = 16
 
@@ -34,7 +34,7 @@ class Slots:
         self._tensors = SlotTensors(backend.topology, backend.device)
         names = ("arrange_slots", "sum_expanded", "sum_returns")
         shared_bytes = min(backend.launcher.kernels[name].max_shared_bytes for name in names)
-        self._buffer_bytes = shared_bytes // _WARPS // 512 * 512 if has_bulk_copies else 0
+        self._buffer_bytes = warp_buffer_bytes(shared_bytes, _WARPS) if has_bulk_copies else 0
 
     def dispatch(
         self, call: Call, form: SlotForm, payload: Payload, style: RowStyle, tally: Tensor | None
@@ -50,7 +50,7 @@ class Slots:
         args.set_routes(addresses((None, None, None, *sent[:2], None, None, None)))
         args.set_summary(addresses((sent[2], None, None, None, None)))
         args.given, args.notes, args.note_words = addresses(payload), notes.data_ptr(), note_words
-        scratch = tensors.ints(_SCRATCH_HEAD_WORDS + self._blocks(call) * num_local)
+        scratch = tensors.ints(_native.SCRATCH_HEAD_WORDS + self._blocks(call) * num_local)
         args.scratch = scratch.data_ptr()
         self._launch("describe_slots", call, args)
 

@@ -21,6 +21,7 @@ from deep_ep_reference.tensors import allocate_fields
 
 from ..cuda import _native
 from ..cuda.base import GATHER_KERNELS, KernelBackend
+from ..cuda.geometry import warp_buffer_bytes
 from ..cuda.launcher import Launcher, addresses
 from .geometry import Chunks, Geometry, warps_per_block
 from .low_latency import FabricLowLatency
@@ -134,7 +135,8 @@ class FabricBackend(KernelBackend):
         field_bytes, is_gather = args.field_bytes, kernel != "scatter"
         blocks = min(call.num_sms, self._max_blocks)
         warps = warps_per_block(blocks, is_gather)
-        args.num_rows, args.buffer_bytes = plan.num_rows, self._shared_bytes // warps // 512 * 512
+        args.num_rows = plan.num_rows
+        args.buffer_bytes = warp_buffer_bytes(self._shared_bytes, warps)
         key = (*field_bytes, is_gather)
         if key not in self._chunks:
             self._chunks[key] = self._geometry.chunks(field_bytes, is_gather)

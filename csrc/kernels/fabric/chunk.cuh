@@ -2,26 +2,16 @@
 // through one stage. The stages that scatter and gather share are here.
 #pragma once
 
+#include "../rows.cuh"
 #include "../sum.cuh"
 #include "wait.cuh"
 
 namespace deep_ep_fast::fabric {
 
-// The rows of this rank's tensors that belong to one source.
-struct SourceRows {
-  i32 first, count;
-
-  __device__ SourceRows(const Net& net, const MoveArgs& args, int source) {
-    const i32* column = at<i32>(args.rank_prefix) + net.rank;
-    first = source == 0 ? 0 : column[(source - 1) * net.num_ranks];
-    count = column[source * net.num_ranks] - first;
-  }
-
-  // No peer's handle can lead outside them.
-  __device__ u32 limit(Share share) const {
-    return share.first < count ? min(__popc(share.rows), count - share.first) : 0;
-  }
-};
+// How many of a share's rows lie in `range`, so that no peer's handle can lead outside it.
+__device__ inline u32 rows_within(RowRange range, Share share) {
+  return share.first < range.count ? min(__popc(share.rows), range.count - share.first) : 0;
+}
 
 __device__ inline u32 bits_below(u32 bits, u32 position) {
   return __popc(bits & ((1u << position) - 1));

@@ -1,6 +1,7 @@
 // How a failure spreads between ranks and reaches the host. Called by a whole warp.
 #pragma once
 
+#include "../report.cuh"
 #include "net.cuh"
 
 namespace deep_ep_fast::fabric {
@@ -95,19 +96,7 @@ __device__ __noinline__ void report_failure(const Fabric& fabric, const Call& ca
     report_rejected_call(net, slot - 1);
   }
   fence_system();
-  __syncwarp();
-  if (lane_id() != 0) return;
-  report.operation = call.signature[0];
-  report.failed_tag = call.tag;
-  report.timeout_ns = call.timeout_ns;
-  store_release(&report.failure, failure);
-}
-
-__device__ inline void leave_mark(const Net& net, const Call& call, u64 epoch, u64 flags) {
-  if (lane_id() != 0) return;
-  const u64 number = call.tag >> kSiteBits;
-  Mark* mark = &net.fabric.report->marks[number == 0 ? kMarks : number % kMarks];
-  *reinterpret_cast<ulonglong2*>(mark) = make_ulonglong2(call.tag, epoch << 2 | flags);
+  write_failure(&report, call, failure);
 }
 
 }  // namespace deep_ep_fast::fabric

@@ -90,8 +90,8 @@ struct Gather {
     if (!chunk.await_notice(source, share, num_rows)) return false;
     const int mate = net.atlas.mate[net.rank];
     if (net.atlas.gateway[source] != mate) {  // The gateway reads its own rows where they lie.
-      const SourceRows ours(net, args, source);
-      const u32 count = ours.limit(share), first = ours.first + share.first;
+      const RowRange ours(net, args, source);
+      const u32 count = rows_within(ours, share), first = ours.first + share.first;
       const u64 rows = chunk.landing_of(source) + rows_offset(chunk, mate);
       copy_to(buffer, own_row(args, kRows, first), Reuse::kNever, rows,
               count * args.field_bytes[kRows]);
@@ -122,10 +122,10 @@ struct Gather {
     if (!chunk.exists_for(source)) return true;
     if (!chunk.await_mates(berth)) return false;
     const Share share = chunk.shares_at(berth);
-    const SourceRows ours(net, args, source);
+    const RowRange ours(net, args, source);
     const bool is_ours = lane_id() == net.atlas.mate[net.rank];
     const u32 num_rows = chunk.rows_at(berth),
-              count = is_ours ? ours.limit(share) : kMaxChunkTokens;
+              count = is_ours ? rows_within(ours, share) : kMaxChunkTokens;
     const u64 given = chunk.landing(berth) + rows_offset(chunk, lane_id());
     const u64 outbox = chunk.landing(berth) + kRequestBytes, target = sums_from(chunk, node);
     const u64 sums = source == net.rank ? target : outbox;

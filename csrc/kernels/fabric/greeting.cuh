@@ -70,7 +70,7 @@ class Greeting {
     const bool counts = verdict == Verdict::kAgreed && !call_.is_low_latency;
     const u64 step = control.step + 1;
     if (verdict != Verdict::kFailed) {
-      leave_mark(net_, call_, counts ? step : 0, finishes_call ? kFinishedMark : 0);
+      leave_mark(net_.fabric.report, call_, counts ? step : 0, finishes_call ? kFinishedMark : 0);
     }
     __syncwarp();
     net_.for_each(members_, [&](int peer) { ++control.greetings[peer]; });

@@ -12,11 +12,7 @@ namespace deep_ep_fast::fabric {
 
 __device__ inline void greet_for_move(const Net& net, const FabricMoveArgs& given) {
   const MoveArgs& args = given.move;
-  bool is_bad = false;
-  if (threadIdx.x < net.num_ranks) {
-    const SourceRows rows(net, args, threadIdx.x);
-    is_bad = rows.first < 0 || rows.count < 0 || i64{rows.first} + rows.count > args.num_rows;
-  }
+  bool is_bad = threadIdx.x < net.num_ranks && !RowRange(net, args, threadIdx.x).fits(args);
   Header header{};
   header.stamp = *at<u64>(args.stamp);
   is_bad |= args.is_by_slot && header.stamp == 0;
@@ -85,23 +81,13 @@ __device__ inline void move(const Net& net, const FabricMoveArgs& given) {
   await_stores();
 }
 
-// Rows from `first_row` on name no expert and weigh nothing.
-__device__ inline void mark_empty(const MoveArgs& args, i32 first_row) {
-  const auto set = [&](Field field, i32 word) {
-    const u64 bytes = args.field_bytes[field];
-    fill(args.rows[field] + first_row * bytes, (args.num_rows - first_row) * bytes, word,
-         blockIdx.x * kFabricThreads + threadIdx.x, gridDim.x * kFabricThreads);
-  };
-  set(kIds, -1);
-  set(kWeights, 0);
-}
-
 __device__ inline void close_move(const Net& net, const FabricMoveArgs& given) {
   const MoveArgs& args = given.move;
   const bool has_results = net.control.is_agreed && !has_failed(net);
   if (!given.is_gather) {
-    const SourceRows last(net, args, net.num_ranks - 1);
-    mark_empty(args, has_results ? last.first + last.count : 0);
+    const RowRange last(net, args, net.num_ranks - 1);
+    mark_empty(args, has_results ? last.first + last.count : 0,
+               blockIdx.x * kFabricThreads + threadIdx.x, gridDim.x * kFabricThreads);
   } else if (!has_results) {
     poison_sums(args.tokens[kRows], u64(args.num_tokens) * args.field_bytes[kRows]);
     poison_sums(args.tokens[kWeights], u64(args.num_tokens) * args.field_bytes[kWeights]);
@@ -109,16 +95,15 @@ __device__ inline void close_move(const Net& net, const FabricMoveArgs& given) {
   if (blockIdx.x != 0 || warp_id() != 0) return;
   if (!has_results) return report_failure(net.fabric, args.call);
 
-  u64 token_bytes = 0;
-  for (const u32 bytes : args.field_bytes) token_bytes += bytes;
+  const u64 token_bytes = bytes_of_all_fields(args);
   net.for_each(net.everyone(), [&](int peer) {
     const i32* ours = at<i32>(args.rank_prefix) + net.rank * net.num_ranks + peer;
     const u32 sent = *ours - (net.rank == 0 ? 0 : ours[-net.num_ranks]);
     net.control.ledger.bytes_sent[peer] +=
-        token_bytes * (given.is_gather ? SourceRows(net, args, peer).count : sent);
+        token_bytes * (given.is_gather ? RowRange(net, args, peer).count : sent);
   });
   if (lane_id() == 0) ++net.control.ledger.calls[args.call.operation];
-  leave_mark(net, args.call, net.control.step, kFinishedMark);
+  leave_mark(net.fabric.report, args.call, net.control.step, kFinishedMark);
 }
 
 }  // namespace deep_ep_fast::fabric

@@ -1,5 +1,5 @@
 // A wait for a flag from each of many ranks, by the one warp of its kernel that waits. If the call
-// masks, it goes on without those that stay silent. ../patience.cuh explains the excuses.
+// masks, it goes on without those that stay silent.
 #pragma once
 
 #include "wait.cuh"
@@ -15,8 +15,7 @@ __device__ inline void mask_silent_rank(const Net& net, const Call& call, int pe
 
 class Muster {
  public:
-  // `position` orders the ranks' waits: 2 * the low-latency epoch, plus 1 once that call is sent.
-  __device__ Muster(const Net& net, const Call& call, Occasion occasion, u64 position,
+  __device__ Muster(const Net& net, const Call& call, Occasion occasion, Position position,
                     Tally waited = {})
       : net_(net), call_(call), occasion_(occasion), position_(position), tally_(waited) {}
 
@@ -48,13 +47,11 @@ class Muster {
   }
 
  private:
-  static constexpr int kTickBits = 23, kPlaceShift = 32, kGenerationBits = 4;
-  static constexpr u64 kGenerations = 1 << kGenerationBits;
-  static constexpr u64 kPositions = 1ull << (64 - kPlaceShift - kGenerationBits);
+  using Excuses = Excuse<23, 32>;  // A tick is about 8 ms.
   const Net& net_;
   const Call& call_;
   const Occasion occasion_;
-  const u64 position_;
+  const Position position_;
   const Tally tally_;
   u64 told_ticks_ = 0;
 
@@ -65,12 +62,11 @@ class Muster {
   }
 
   __device__ void mask_the_silent(RankSet& members, RankSet& pending, u64 waited) {
-    if (const u64 ticks = waited >> kTickBits; ticks != told_ticks_) {
+    if (const u64 ticks = Excuses::ticks_in(waited); ticks != told_ticks_) {
       told_ticks_ = ticks;
-      const u64 place = position_ << kGenerationBits | generation(net_) % kGenerations;
-      net_.for_each(members, [&](int peer) {
-        net_.raise(peer, &net_.control.excuses[net_.rank], place << kPlaceShift | ticks);
-      });
+      const u64 excuse = Excuses::word(position_, generation(net_), ticks);
+      net_.for_each(members,
+                    [&](int peer) { net_.raise(peer, &net_.control.excuses[net_.rank], excuse); });
     }
     net_.for_each(pending, [&](int peer) {
       if (peer == net_.rank || !has_had_its_time(peer, waited)) return;
@@ -82,16 +78,12 @@ class Muster {
 
   __device__ bool has_had_its_time(int peer, u64 waited) const {
     if (load_relaxed(&net_.control.has_left[peer]) == 1 + generation(net_)) return true;
-    const u64 excuse = load_relaxed(&net_.control.excuses[peer]), place = excuse >> kPlaceShift;
-    const u32 generations_behind = (generation(net_) - place) % kGenerations;
+    const u64 excuse = load_relaxed(&net_.control.excuses[peer]);
     // A peer may be held up in the handshake before ours, at the same position.
-    const u64 ours = position_ + (occasion_.phase == kHeaders);
-    const u64 lag = (ours - (place >> kGenerationBits)) % kPositions;
-    const bool is_earlier =
-        generations_behind == 1 || (generations_behind == 0 && lag - 1 <= 2 * kInboxSlots);
+    const Position ours = position_ + (occasion_.phase == kHeaders);
     u64& allowance = net_.control.allowances[peer];
-    if (is_earlier) allowance = max(allowance, excuse % (1ull << kPlaceShift) << kTickBits);
-    return waited > call_.timeout_ns + min(allowance, 2 * call_.timeout_ns);
+    allowance = max(allowance, Excuses::allowance_ns(excuse, ours, generation(net_)));
+    return waited > patience_ns(call_, allowance);
   }
 };
 

@@ -62,8 +62,8 @@ struct Scatter {
     Share share;
     u32 num_rows;
     if (!chunk.await_notice(source, share, num_rows)) return false;
-    const SourceRows ours(chunk.net, args, source);
-    const u32 count = ours.limit(share);
+    const RowRange ours(chunk.net, args, source);
+    const u32 count = rows_within(ours, share);
     const u64 rows = chunk.landing_of(source) + kManifestBytes;
     const auto from = [&](int field, u32 row) {
       return rows + chunk.offset_of(field, num_rows, row);

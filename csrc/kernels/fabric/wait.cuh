@@ -1,6 +1,7 @@
 // The only wait for another rank in a group that spans nodes. Called by a whole warp.
 #pragma once
 
+#include "../excuse.cuh"
 #include "failure.cuh"
 
 namespace deep_ep_fast::fabric {
@@ -40,7 +41,7 @@ template <class Poll>
 __device__ inline bool wait_for(const Net& net, const Call& call, Occasion occasion, Poll poll) {
   constexpr u32 kPollsPerCheck = 16;
   constexpr u64 kFirstStockNs = 1'000'000, kStockNs = 10'000'000;
-  const u64 limit = call.timeout_ns * (call.masks ? 4 : 1);  // Masking should end it sooner.
+  const u64 limit = longest_wait_ns(call);
   u64 start = 0, waited = 0, next_stock = kFirstStockNs;
   for (u32 polls = 1;; ++polls) {
     const int awaited = poll(waited);

@@ -43,7 +43,8 @@ class Combine {
       u32 own_row = step.in_plan<u32>(shape.plan.own_rows)[slot], asked_by = slot;
       Term term{0, at<float>(step.args.topk_weights)[slot], 0};
       if (id != sent_id && step.is_expert(id)) {
-        asked_by = find_slot(step, slot, id);
+        const u32 first = slot - step.args.work.topk.remainder(slot);
+        asked_by = find_slot(step.in_plan<i32>(shape.plan.sent_ids), first, shape.topk, id);
         if (asked_by != kNoSlot) own_row = step.in_plan<u32>(shape.plan.own_rows)[asked_by];
       }
       if (step.is_expert(id) && asked_by != kNoSlot) {
@@ -113,16 +114,6 @@ class Combine {
     return min(u32(max(num_routes, 0)), args.shape.max_tokens * args.shape.topk);
   }
 
-  // The slot of the same token in which this expert was dispatched to.
-  static __device__ u32 find_slot(const Step& step, u32 slot, i32 id) {
-    const u32 first = slot - step.args.work.topk.remainder(slot);
-#pragma unroll 1
-    for (u32 other = first; other < first + step.shape.topk; ++other) {
-      if (step.in_plan<i32>(step.shape.plan.sent_ids)[other] == id) return other;
-    }
-    return kNoSlot;
-  }
-
   static __device__ __noinline__ void sum_other_tokens(const Node& node, const ExchangeArgs& args,
                                                        Turn turn, u32 owners) {
     const Step step(node, args, turn, nullptr);
@@ -156,15 +147,9 @@ class Combine {
       for (u32 first = 0; first < topk; first += kInFlight) {
         Term term{};
         if (first + lane_id() < topk) term = own_terms[first + lane_id()];
-        // A slot that is left out adds 0 * 0. That changes no sum, since none is ever -0.
         if (!(term.owner_bit & owners)) term = {};
-        Unit values[kInFlight] = {};
-#pragma unroll
-        for (int i = 0; i < kInFlight; ++i) {
-          if (const u64 row = from_lane(term.row, i)) values[i] = __ldcs(at<Unit>(row + offset));
-        }
-#pragma unroll
-        for (int i = 0; i < kInFlight; ++i) sum.add(values[i], from_lane(term.weight, i));
+        sum.template add_weighted<kInFlight>(
+            term.row, term.weight, [=](u64 row) { return __ldcs(at<Unit>(row + offset)); });
       }
       if (wanted < row_bytes) sum.store(target, offset);
     }

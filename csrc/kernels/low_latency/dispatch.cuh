@@ -102,7 +102,7 @@ class Dispatch {
 #pragma unroll 1
     for (u32 chunk = first_chunk; chunk * kChunkChannels < end; ++chunk) {
       const Channels channels(loaded[0], shape.element);
-      store_cast(shape, targets, chunk, CastChannels::of<!kHasFp8>(channels, shape.cast));
+      CastChannels::of<!kHasFp8>(channels, shape.cast).store(shape, targets, chunk);
 #pragma unroll
       for (u32 i = 0; i + 1 < kChunksInFlight; ++i) {
         loaded[i][0] = loaded[i + 1][0], loaded[i][1] = loaded[i + 1][1];
@@ -122,25 +122,8 @@ class Dispatch {
          ++chunk) {
       const u32 first = chunk * kChunkChannels + lane_id() * kLaneChannels;
       const Channels channels(row, first, shape.hidden, shape.element);
-      store_cast(shape, targets, chunk, CastChannels::of<true>(channels, shape.cast));
+      CastChannels::of<true>(channels, shape.cast).store(shape, targets, chunk);
     }
-  }
-
-  static __device__ void store_cast(const ExchangeShape& shape, const Targets& targets, u32 chunk,
-                                    const CastChannels& cast) {
-    const u32 channel = chunk * kChunkChannels + lane_id() * kLaneChannels;
-    const u32 group = lane_id() / kGroupLanes;
-    bool has_scale = channel < shape.hidden && lane_id() % kGroupLanes == 0;
-    u32 word = __float_as_uint(cast.scale), index = chunk * (32 / kGroupLanes) + group;
-    if (shape.cast == kFp8Ue8m0) {  // A chunk's four exponents make one word.
-      word = __reduce_or_sync(kAllLanes, has_scale ? word >> 23 << 8 * group : 0);
-      index = chunk, has_scale = lane_id() == 0;
-    }
-    const u32 scale_offset = scales_offset(shape) + 4 * index;
-    targets.for_each([&](u64 target) {
-      if (channel < shape.hidden) __stcg(at<uint4>(target + channel), cast.data);
-      if (has_scale) __stcg(at<u32>(target + scale_offset), word);
-    });
   }
 
   // One part of a row, with its scales, of which there are at most 32.

@@ -126,7 +126,7 @@ __device__ inline bool judge_headers(const Step& step, Briefing& briefing) {
 __device__ inline void keep_books(const Step& step, const Briefing& briefing) {
   count_call(step.node, step.args.call);
   count_wait(step.node, step.args, briefing.waited_ns[lane_id()]);
-  leave_mark(step.node, step.args.call, step.turn.epoch, kLowLatencyMark | kFinishedMark);
+  leave_mark(step.node.report, step.args.call, step.turn.epoch, kLowLatencyMark | kFinishedMark);
 }
 
 template <class Operation>
@@ -193,7 +193,8 @@ __device__ inline void exchange(const Node& node, const ExchangeArgs& args) {
   if (!is_healthy) {
     end_in_failure<Operation>(node, args);
   } else if (!args.receives) {
-    if (describes && is_idlest_warp) leave_mark(node, args.call, step.turn.epoch, kLowLatencyMark);
+    if (describes && is_idlest_warp)
+      leave_mark(node.report, args.call, step.turn.epoch, kLowLatencyMark);
   } else {
     if (blockIdx.x == 0 && is_idlest_warp) keep_books(step, briefing);
     Operation::receive(step, briefing.num_routes[lane_id()]);

@@ -10,11 +10,6 @@ __device__ inline u32 part_length(const ExchangeArgs& args, u32 part) {
   return min(args.work.part_bytes, args.shape.row_bytes - part * args.work.part_bytes);
 }
 
-// In the inbox, a row is followed by its scales or its weights.
-__device__ inline u32 scales_offset(const ExchangeShape& shape) {
-  return (shape.row_bytes + 15) / 16 * 16;
-}
-
 // A part in registers. Its addresses and its length are multiples of 16.
 class AlignedPart {
  public:

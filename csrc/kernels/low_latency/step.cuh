@@ -2,16 +2,11 @@
 #pragma once
 
 #include "../handshake.cuh"
-#include "../tensors.cuh"
+#include "formats.cuh"
 
 namespace deep_ep_fast {
 
 constexpr u32 kExchangeWarps = kExchangeThreads / 32;
-
-// A slot of topk_idx, numbered token * K + k, and a row of its expert.
-struct alignas(8) Route {
-  u32 slot, row;
-};
 
 // A warp, among all that share some work. Neighbours are on different SMs.
 struct Worker {

@@ -5,29 +5,19 @@
 
 namespace deep_ep_fast {
 
-// The ranks that get a token, and its place on the lane's.
-struct Targets {
-  u32 ranks = 0;
-  u64 address;
-
+// A token's place on each rank that gets it. Lane p has rank p's.
+struct Targets : LaneRows {
   __device__ Targets(const Step& step, u32 token, bool is_first_piece) {
 #pragma unroll 1
     for (u32 k = lane_id(); k < step.shape.topk; k += 32) {
       const i64 id = step.id_in(token * step.shape.topk + k);
-      if (step.is_expert(id)) ranks |= 1u << step.owner_of(id);
+      if (step.is_expert(id)) lanes |= 1u << step.owner_of(id);
     }
-    ranks = __reduce_or_sync(kAllLanes, ranks) & step.turn.live;
+    lanes = __reduce_or_sync(kAllLanes, lanes) & step.turn.live;
     address = is_peer_lane(step.node) ? step.staged_row(step.node.rank, lane_id(), token) : 0;
-    if (is_first_piece && (ranks & lane_bit())) {
+    if (is_first_piece && (lanes & lane_bit())) {
       count_bytes_sent(step.node, step.shape.row_bytes + 4 * step.shape.scale_words);
     }
-  }
-
-  template <class Store>
-  __device__ void for_each(Store store) const {
-#pragma unroll 1
-    for (u32 left = ranks; left != 0; left &= left - 1)
-      store(from_lane(address, lowest_lane(left)));
   }
 };
 
@@ -44,7 +34,7 @@ __device__ inline void send_part(const Step& step, u32 token, u32 part) {
   const Targets targets(step, token, part == 0);
   if (is_aligned)
     return targets.for_each([&](u64 target) { loaded.store(target + begin, Reuse::kLikely); });
-  copy_unaligned(source, targets.ranks & lane_bit() ? targets.address + begin : 0, bytes);
+  copy_unaligned(source, targets.lanes & lane_bit() ? targets.address + begin : 0, bytes);
 }
 
 }  // namespace deep_ep_fast

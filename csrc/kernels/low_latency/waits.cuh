@@ -120,7 +120,7 @@ __device__ __noinline__ Outcome await_counters(const Node& node, const ExchangeA
     join_handshake_if_awaited(node, args, counter, target, missing & ~silent, is_partial);
     return missing & ~silent;
   };
-  const bool is_healthy = wait_for(node, call, {phase, epoch, Patience::limit_ns(call)}, awaited);
+  const bool is_healthy = wait_for(node, call, {phase, epoch, longest_wait_ns(call)}, awaited);
   if (blockIdx.x == 0) count_wait(node, args, stopwatch.waited_ns());
   if (is_healthy && call.masks) drop_ranks_that_are_off();
   return {is_healthy, silent};

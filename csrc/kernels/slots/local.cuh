@@ -43,12 +43,6 @@ __device__ inline u32* note_of(const SlotArgs& args, u32 row) {
   return at<u32>(args.notes) + u64{row} * args.note_words;
 }
 
-// How a dispatch's scratch begins. Each block's counts follow.
-struct DispatchScratch {
-  u32 most_tokens;  // The largest M of any rank.
-  u32 counted_blocks;
-};
-
 __device__ inline DispatchScratch& scratch_of(const SlotArgs& args) {
   return *at<DispatchScratch>(args.scratch);
 }

@@ -19,7 +19,7 @@ class Combine {
     // The terms are written now, so that a hook reads none of the inputs.
     for (u32 slot = threadIdx.x; slot < turn.args.num_tokens * shape.topk; slot += kFabricThreads) {
       const i64 id = turn.id_in(slot);
-      const u32 asked_by = turn.is_expert(id) ? find_slot(turn, slot, id) : kNoSlot;
+      const u32 asked_by = turn.is_expert(id) ? slot_that_asked(turn, slot, id) : kNoSlot;
       if (asked_by == kNoSlot && id != -1) atomicMin(&bad_slot, slot);
       scratch.terms[slot] = {asked_by, at<float>(turn.args.topk_weights)[slot]};
       scratch.arrivals[slot] = 0;
@@ -83,7 +83,7 @@ class Combine {
     u64 source, target;
   };
 
-  // inbox.py sizes it.
+  // deep_ep_fast/fabric/geometry.py sizes it.
   struct Scratch {
     Job* jobs;      // [R * max_rows]
     Term* terms;    // By slot.
@@ -97,14 +97,10 @@ class Combine {
           claims(reinterpret_cast<u32*>(arrivals + turn.max_slots())) {}
   };
 
-  static __device__ u32 find_slot(const Turn& turn, u32 slot, i32 id) {
+  static __device__ u32 slot_that_asked(const Turn& turn, u32 slot, i32 id) {
     const i32* sent_ids = turn.in_plan<i32>(turn.shape.plan.sent_ids);
     if (sent_ids[slot] == id) return slot;
-    const u32 first = slot - slot % turn.shape.topk;
-    for (u32 other = first; other < first + turn.shape.topk; ++other) {
-      if (sent_ids[other] == id) return other;
-    }
-    return kNoSlot;
+    return find_slot(sent_ids, slot - slot % turn.shape.topk, turn.shape.topk, id);
   }
 
   // By a whole warp. Returns the number of rows: a token that named an expert twice has one.
@@ -166,15 +162,8 @@ class Combine {
         const Term term =
             exists ? scratch.terms[token * topk + first + lane_id()] : Term{kNoSlot, 0};
         const u64 row = term.asked_by != kNoSlot ? scratch.arrivals[term.asked_by] : 0;
-        // A slot that is left out adds 0 * 0. That changes no sum, since none is ever -0.
-        const float weight = row != 0 ? term.weight : 0;
-        Unit values[kInFlight] = {};
-#pragma unroll
-        for (u32 i = 0; i < kInFlight; ++i) {
-          if (const u64 theirs = from_lane(row, i)) values[i] = __ldcg(at<Unit>(theirs + offset));
-        }
-#pragma unroll
-        for (u32 i = 0; i < kInFlight; ++i) sum.add(values[i], from_lane(weight, i));
+        const auto load = [=](u64 theirs) { return __ldcg(at<Unit>(theirs + offset)); };
+        sum.template add_weighted<kInFlight>(row, row != 0 ? term.weight : 0, load);
       }
       if (wanted < row_bytes) sum.store(target, offset);
     }

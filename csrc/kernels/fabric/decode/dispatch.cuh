@@ -165,9 +165,6 @@ class Dispatch {
 
  private:
   static __device__ u32* rows_of_slots(const Turn& turn) { return at<u32>(turn.scratch()); }
-  static __device__ u32 scales_offset(const DecodeShape& shape) {
-    return round_up(shape.row_bytes, 16);
-  }
 
   // Where the token goes for the lane's slot. 0 if nowhere, or if a lower lane has the same rank.
   static __device__ u64 target_of(const Turn& turn, u32 token, u32 k) {
@@ -197,18 +194,7 @@ class Dispatch {
     const DecodeShape& shape = turn.shape;
     const u32 channel = chunk * kChunkChannels + lane_id() * kLaneChannels;
     const auto cast = CastChannels::of<!kHasFp8>(load_channels(turn, token, channel), shape.cast);
-    const u32 group = lane_id() / kGroupLanes;
-    bool has_scale = channel < shape.hidden && lane_id() % kGroupLanes == 0;
-    u32 word = __float_as_uint(cast.scale), index = chunk * (32 / kGroupLanes) + group;
-    if (shape.cast == kFp8Ue8m0) {  // A chunk's four exponents make one word.
-      word = __reduce_or_sync(kAllLanes, has_scale ? word >> 23 << 8 * group : 0);
-      index = chunk, has_scale = lane_id() == 0;
-    }
-    for (u32 left = ballot(target != 0); left != 0; left &= left - 1) {
-      const u64 row = from_lane(target, lowest_lane(left));
-      if (channel < shape.hidden) __stcg(at<uint4>(row + channel), cast.data);
-      if (has_scale) __stcg(at<u32>(row + scales_offset(shape)) + index, word);
-    }
+    cast.store(shape, {ballot(target != 0), target}, chunk);
   }
 };
 

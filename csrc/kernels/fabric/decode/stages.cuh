@@ -91,7 +91,7 @@ __device__ inline void send(const Net& net, const DecodeArgs& args) {
     if (peer == net.rank) report_failure(net.fabric, args.call);
     return;
   }
-  if (peer == net.rank) leave_mark(net, args.call, turn.epoch, kLowLatencyMark);
+  if (peer == net.rank) leave_mark(net.fabric.report, args.call, turn.epoch, kLowLatencyMark);
   if (!turn.is_member(peer)) return;
   const u32 num_rows = turn.notes.num_rows[peer];
   net.post(peer, address_of(turn.header_of(net.rank)),
@@ -166,7 +166,7 @@ __device__ inline void release(const Net& net, const DecodeArgs& args) {
     net.control.ledger.bytes_sent[peer] += turn.is_live(peer) ? turn.notes.bytes_sent[peer] : 0;
   });
   if (lane_id() == 0) ++net.control.ledger.calls[args.call.operation];
-  leave_mark(net, args.call, turn.epoch, kLowLatencyMark | kFinishedMark);
+  leave_mark(net.fabric.report, args.call, turn.epoch, kLowLatencyMark | kFinishedMark);
 }
 
 }  // namespace deep_ep_fast::fabric

@@ -1,6 +1,7 @@
 // One low-latency call between nodes: where its messages lie.
 #pragma once
 
+#include "../../low_latency/formats.cuh"
 #include "../plan.cuh"
 
 namespace deep_ep_fast::fabric {
@@ -10,10 +11,6 @@ struct alignas(16) Entry {
   u32 slot;
   u32 row;            // In the message.
   u32 expert, place;  // Of a dispatch: the local expert, and the token's place among the source's.
-};
-
-struct alignas(8) Route {
-  u32 slot, row;
 };
 
 constexpr u32 kPieceBytes = 4096;  // Of a row, that a warp copies at once.

@@ -100,7 +100,7 @@ class SlotDispatch {
     const SlotArgs& args = slots_of(step.args);
     const u32 bytes = args.num_scales * args.scale_bytes;
     const Targets targets(step, token, false);
-    const bool is_target = targets.ranks & lane_bit();
+    const bool is_target = targets.lanes & lane_bit();
     if (is_target) count_bytes_sent(step.node, bytes);
     copy_plain<2>(args.given[kScales] + u64{token} * bytes,
                   is_target ? targets.address + scales_offset(step.shape) : 0, bytes);

@@ -1,0 +1,41 @@
+// What a low-latency call's plan and rows look like, on one node or several.
+#pragma once
+
+#include "../tensors.cuh"
+
+namespace deep_ep_fast {
+
+// A slot of topk_idx, numbered token * K + k, and a row of its expert.
+struct alignas(8) Route {
+  u32 slot, row;
+};
+
+// In the inbox, a row is followed by its scales or its weights.
+template <class Shape>
+__device__ inline u32 scales_offset(const Shape& shape) {
+  return (shape.row_bytes + 15) / 16 * 16;
+}
+
+// Some lanes of a warp each name a row.
+struct LaneRows {
+  u32 lanes = 0;
+  u64 address;
+
+  template <class Visit>
+  __device__ void for_each(Visit visit) const {
+#pragma unroll 1
+    for (u32 left = lanes; left != 0; left &= left - 1)
+      visit(from_lane(address, lowest_lane(left)));
+  }
+};
+
+// The slot of one token, whose slots begin at `first`, in which it was dispatched to this expert.
+__device__ inline u32 find_slot(const i32* sent_ids, u32 first, u32 topk, i32 id) {
+#pragma unroll 1
+  for (u32 slot = first; slot < first + topk; ++slot) {
+    if (sent_ids[slot] == id) return slot;
+  }
+  return kNoSlot;
+}
+
+}  // namespace deep_ep_fast
