@@ -5,6 +5,7 @@ import shlex
 import pytest
 
 from deep_ep_conformance import Case, Mismatch, RankPool, Target, check_case, check_random_cases
+from deep_ep_conformance.cases import ELASTIC_COMBINE, ELASTIC_DISPATCH, Step
 from support import Batch, is_reachable, new_buffer, settle_arena
 
 pytestmark = pytest.mark.busy
@@ -104,6 +105,29 @@ def test_the_fast_elastic_buffer_equals_the_reference(gpu_pool, target, count, s
     ran = check_random_cases(gpu_pool, target, count, seed, max_tokens=140, mode="elastic")
     assert ran.total() == count
     assert {2, 8} <= set(ran)
+
+
+def wide_expanded_case(row_type, tokens):
+    """A token has 1 to 11 experts on a rank, and a row ends within a warp-wide load."""
+    shape = {"hidden": 2888, "row_type": row_type, "topk": 12, "has_weights": True}
+    dispatch = Step(
+        ELASTIC_DISPATCH,
+        **shape,
+        num_tokens=[tokens, tokens - 1],
+        token_limits=[tokens] * 2,
+        experts_per_rank=64,
+        has_distinct_ids=True,
+        syncs=False,
+        expands=True,
+    )
+    return Case([0, 0], tokens, [dispatch, Step(ELASTIC_COMBINE, **shape, places=["ordinary"] * 2)])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("row_type", ["bfloat16", "float16", "float32"])
+def test_a_small_expanded_combine_in_which_warps_sum_long_spans(gpu_pool, row_type):
+    for tokens in (100, 200, 400):
+        check_case(gpu_pool, fast(), wide_expanded_case(row_type, tokens))
 
 
 @pytest.mark.gpu

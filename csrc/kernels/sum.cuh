@@ -70,12 +70,16 @@ class Accumulator {
     }
   }
 
-  __device__ void store(const SumTarget& target, u32 offset) const {
+  __device__ Unit rounded() const {
     if constexpr (kWords == 4) {
-      __stcs(at<Unit>(target.result + offset), make_uint4(word(0), word(1), word(2), word(3)));
+      return make_uint4(word(0), word(1), word(2), word(3));
     } else {
-      __stcs(at<Unit>(target.result + offset), static_cast<Unit>(word(0)));
+      return static_cast<Unit>(word(0));
     }
+  }
+
+  __device__ void store(const SumTarget& target, u32 offset) const {
+    __stcs(at<Unit>(target.result + offset), rounded());
   }
 
  private:

@@ -10,7 +10,7 @@ __device__ inline u32 part_length(const ExchangeArgs& args, u32 part) {
   return min(args.work.part_bytes, args.shape.row_bytes - part * args.work.part_bytes);
 }
 
-// A part in registers. Its addresses and its length are multiples of 16.
+// A part in registers: as many of `bytes` as fit. Its addresses and its length are multiples of 16.
 class AlignedPart {
  public:
   __device__ AlignedPart(u64 source, u32 bytes) : left_(bytes - 16 * lane_id()) {

@@ -33,10 +33,11 @@ class SlotSums {
   }
 
  private:
+  static constexpr u32 kChunkBytes = 32 * sizeof(Unit);
+
   // The chunks of one row are visited together: `visit(row, begin, bytes)`.
   template <class Visit>
   static __device__ void for_each_span(const Step& step, u32 first, u32 end, Visit visit) {
-    constexpr u32 kChunkBytes = 32 * sizeof(Unit);
     const Divisor& per_row = step.args.work.items;
 #pragma unroll 1
     while (first < end) {
@@ -45,6 +46,56 @@ class SlotSums {
       visit(per_row.quotient(first), begin, min(count * kChunkBytes, step.shape.row_bytes - begin));
       first += count;
     }
+  }
+
+  // The caller's rows are read as a stream here and below, so that the inbox stays in the L2 cache.
+  static __device__ void send_copy(u64 source, u64 target, u32 bytes) {
+    if constexpr (sizeof(Unit) == 16) {
+#pragma unroll 1
+      for (u32 done = 0; done < bytes; done += kLoadsInFlight * kChunkBytes) {
+        AlignedPart(source + done, bytes - done).store(target + done, Reuse::kLikely);
+      }
+    } else {
+      copy_units<Unit, kLoadsInFlight>(source, lane_id() == 0 ? target : 0, bytes);
+    }
+  }
+
+  // For at most kTerms terms. Each lane has kChunks Units of each in flight.
+  template <int kTerms, int kChunks>
+  static __device__ void send_sum_of_few(u64 term, u64 target, u32 bytes) {
+    const u32 terms = ballot(term != 0);
+    const int count = __popc(terms);
+#pragma unroll 1
+    for (u32 base = 0; base < bytes; base += kChunks * kChunkBytes) {
+      const u32 first = base + lane_id() * sizeof(Unit);
+      Unit values[kTerms][kChunks] = {};  // Or the compiler keeps them alive across the loop.
+      u32 left = terms;
+#pragma unroll
+      for (int i = 0; i < kTerms && i < count; ++i, left &= left - 1) {
+        const Unit* from = at<Unit>(from_lane(term, lowest_lane(left)) + first);
+#pragma unroll
+        for (int j = 0; j < kChunks; ++j) {
+          if (first + j * kChunkBytes < bytes) values[i][j] = __ldcs(from + 32 * j);
+        }
+      }
+#pragma unroll
+      for (int j = 0; j < kChunks && first + j * kChunkBytes < bytes; ++j) {
+        Accumulator<Element, Unit> sum({}, 0);
+#pragma unroll
+        for (int i = 0; i < kTerms && i < count; ++i) sum.add(values[i][j]);
+        __stcg(at<Unit>(target + first) + 32 * j, sum.rounded());
+      }
+    }
+  }
+
+  // Each round of loads waits for memory, and a token has few experts on one rank.
+  static __device__ void send_sum(u64 term, u64 target, u32 bytes) {
+    if constexpr (sizeof(Unit) == 16) {
+      const int count = __popc(ballot(term != 0));
+      if (bytes > kChunkBytes && count <= 4) return send_sum_of_few<4, 4>(term, target, bytes);
+      if (bytes > kChunkBytes && count <= 8) return send_sum_of_few<8, 2>(term, target, bytes);
+    }
+    sum_plain<Element, Unit>(term, {target, {}}, bytes);
   }
 
   static __device__ void send_span(const Step& step, u32 row, u32 source, u32 begin, u32 bytes) {
@@ -67,9 +118,9 @@ class SlotSums {
       const u32 slot = lowest_lane(left);
       const u64 target = step.staged_row(step.node.rank, source, token * args.topk + slot);
       if (args.is_expanded && returned != own) {
-        sum_plain<Element, Unit>(term, {target + begin, {}}, bytes);
+        send_sum(term, target + begin, bytes);
       } else {  // One term needs no sum of its own: the token's sum starts from zero too.
-        copy_units<Unit, kLoadsInFlight>(from_lane(term, slot), k == 0 ? target + begin : 0, bytes);
+        send_copy(from_lane(term, slot), target + begin, bytes);
       }
       if (k < num_weights) {
         at<u32>(target + scales_offset(step.shape))[k] =
