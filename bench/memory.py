@@ -6,7 +6,7 @@ Each measurement has a group of its own, since a group's buffers share their mem
 import gc
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -26,13 +26,10 @@ _RELEASE_SECONDS = 0.5  # An earlier group's memory is freed in the background.
 def growth(subject: Subject, workload: Workload, batch: Batch, num_sms: int) -> Figures:
     """Time and memory should follow the rows moved."""
     rows_mib = _mean(throughput.moved_bytes(batch, workload) / _MIB)
+    smallest = workload._replace(tokens=1)
+    _round_trip(subject, smallest, smallest.batch(subject.device), num_sms)()  # Loads kernels.
     with _metered(subject) as (subject, memory):
-        buffer, dispatch = throughput.classic_calls(subject, workload, batch, num_sms)
-
-        def round_trip() -> None:
-            rows, _, _, _, handle, _ = dispatch(batch.x)
-            buffer.combine(rows, handle)
-
+        round_trip = _round_trip(subject, workload, batch, num_sms)
         times = subject.time({"dispatch + combine": round_trip})
     return {"rows, MiB": rows_mib, **times, **memory}
 
@@ -43,6 +40,18 @@ def low_latency(subject: Subject, workload: Workload, batch: Batch, num_sms: int
         buffer = decoding.low_latency_buffer(subject, workload)
         decoding.low_latency_calls(subject, workload, batch, buffer)
     return memory
+
+
+def _round_trip(
+    subject: Subject, workload: Workload, batch: Batch, num_sms: int
+) -> Callable[[], None]:
+    buffer, dispatch = throughput.classic_calls(subject, workload, batch, num_sms)
+
+    def round_trip() -> None:
+        rows, _, _, _, handle, _ = dispatch(batch.x)
+        buffer.combine(rows, handle)
+
+    return round_trip
 
 
 @contextmanager

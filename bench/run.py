@@ -39,6 +39,9 @@ class Suite(NamedTuple):
 
 
 SUITES = {
+    # Memory comes first, or results could fit into gaps that other suites leave in torch's cache.
+    "growth": Suite(memory.growth, "Buffer", sweeps.tenfold_tokens),
+    "decoding-memory": Suite(memory.low_latency, "Buffer", sweeps.largest_decoding),
     "throughput": Suite(throughput.classic, "Buffer", sweeps.everything, throughput.least_bytes),
     "elastic": Suite(throughput.compact, "ElasticBuffer", sweeps.sm_counts, throughput.least_bytes),
     "expanded": Suite(throughput.expanded, "ElasticBuffer", sweeps.sm_counts),
@@ -46,8 +49,6 @@ SUITES = {
     "elastic-decoding": Suite(decoding.elastic, "ElasticBuffer", sweeps.all_decoding),
     "host": Suite(decoding.host, "Buffer", sweeps.smallest_decoding),
     "layer": Suite(layer.step, "ExpertParallel", sweeps.sm_counts),
-    "growth": Suite(memory.growth, "Buffer", sweeps.tenfold_tokens),
-    "decoding-memory": Suite(memory.low_latency, "Buffer", sweeps.largest_decoding),
 }
 
 
