@@ -107,6 +107,7 @@ struct alignas(1024) FabricControl {
   u64 clock;  // The epoch of the next low-latency call.
   u64 epoch;  // That of the call whose kernels now run.
   u32 is_agreed, most_tokens, ticket;
+  u32 has_moved_rows;         // As in Control.
   u64 greetings[kMaxRanks];   // Counts the handshakes with each rank, since masks leave some out.
   u64 allowances[kMaxRanks];  // The extra time that the current wait gives each.
   u32 num_tokens[kMaxRanks];

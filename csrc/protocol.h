@@ -135,6 +135,7 @@ struct Control {
   u32 failure_reported;
   u32 blocks_started;
   u32 blocks_finished;
+  u32 has_moved_rows;               // Whether the last scatter or gather succeeded.
   u32 relayed_segments[kMaxPeers];  // Copies of the Report's, which is slow to read from here.
   u32 relayed_mapped[kMaxPeers];
   alignas(128) u32 token_ticket;

@@ -11,7 +11,7 @@ constexpr int kMaxTopk = 64;
 
 // The first argument of the kernels that work on this rank's own tensors, and never wait.
 struct Group {
-  const u64* failure;
+  const u32* has_moved_rows;
   const Atlas* atlas;  // Null on one node.
   i32 rank, num_ranks;
 };

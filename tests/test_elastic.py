@@ -1,6 +1,7 @@
 """`ElasticBuffer`: what generated cases do not reach."""
 
 import pickle
+from unittest import mock
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ import torch.distributed as dist
 
 import deep_ep_fast as ep
 from decoding import Decoding
+from deep_ep_fast.cuda.slots import Slots
 from support import (
     Batch,
     assert_same,
@@ -111,6 +113,46 @@ def test_a_failed_dispatch_shows_no_rows_and_its_handle_is_refused(gpu, way):
     with raises_promptly(ep.ArgumentError, "holds no routes"):
         buffer.combine(rows, handle)
         buffer.check()
+    buffer.recover()
+
+
+@pytest.mark.parametrize("kernel", ["count_slots", "number_slots", "arrange_slots", "sum_returns"])
+@on_ranks(2, fresh=False)
+def test_a_peer_that_fails_after_the_rows_have_moved_spoils_no_result(gpu, kernel):
+    """Rank 1 finishes the call and gives up, while rank 0 has yet to launch `kernel`."""
+    buffer, batch = new_elastic_buffer(gpu, allow_multiple_reduction=False), Batch(gpu)
+    rows, _, _, handle, _ = send(buffer, batch, do_expand=True)
+
+    def call():
+        if kernel == "sum_returns":
+            return buffer.combine(rows, handle)[:1]
+        if kernel == "arrange_slots":
+            return buffer.dispatch(batch.x, handle=handle)[:2]
+        got, _, weights, fresh, _ = send(buffer, batch, do_expand=True)
+        return got, weights, fresh.psum_num_recv_tokens_per_expert, fresh.recv_src_metadata
+
+    def meet():
+        torch.cuda.synchronize()
+        dist.barrier(gpu.group)
+
+    def launch_late(slots, name, *arguments, launch=Slots._launch):
+        if name == kernel and gpu.index == 0:
+            meet(), meet()
+        launch(slots, name, *arguments)
+
+    if kernel == "arrange_slots":  # Only a compact one has ids.
+        handle = send(buffer, batch)[3]
+    wanted = call()
+    with mock.patch.object(Slots, "_launch", launch_late):
+        got = call()
+    if gpu.index == 1:
+        meet()
+        buffer._session.fast.abandon(ep.EPError("gave up"))
+        meet()
+    for ours, theirs in zip(got, wanted, strict=True):
+        assert_same(ours, theirs)
+    with raises_promptly(*[(ep.PeerTimeout, "rank 1"), (ep.EPError, "gave up")][gpu.index]):
+        round_trip(buffer, batch)
     buffer.recover()
 
 

@@ -23,7 +23,7 @@ IpcHandle Endpoint::allocate_region(u64 staging_bytes_per_peer) {
   driver().allocate(&address, sizeof(Region) + node_.num_ranks * staging_bytes_per_peer);
   regions_[node_.rank] = node_.region = reinterpret_cast<Region*>(address);
   node_.staging_bytes_per_peer = staging_bytes_per_peer;
-  group_ = {&node_.region->control.failure, nullptr, node_.rank, node_.num_ranks};
+  group_ = {&node_.region->control.has_moved_rows, nullptr, node_.rank, node_.num_ranks};
   driver().set_bytes(address, 0, sizeof(Region), stream_);
   upload(node_.region->mappings.regions[node_.rank], address);
   IpcHandle handle;

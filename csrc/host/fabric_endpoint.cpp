@@ -10,7 +10,7 @@ void FabricEndpoint::attach(const Fabric& fabric, const Atlas& atlas) {
   const cu::ContextScope scope(context_);
   fabric_ = fabric;
   fabric_.report = report_on_device_;
-  group_ = {&control().failure, &control().atlas, fabric.rank, fabric.num_ranks};
+  group_ = {&control().has_moved_rows, &control().atlas, fabric.rank, fabric.num_ranks};
   driver().set_bytes(fabric_.window.own, 0, sizeof(FabricControl), stream_);
   upload(control().atlas, atlas);
 }

@@ -119,7 +119,7 @@ __device__ inline void move(const Node& node, const MoveArgs& args) {
       control.stream_ticket[lane_id()] = 0;
       if (lane_id() == 0) {
         control.token_ticket = control.blocks_started = control.blocks_finished = 0;
-        has_results = closed;
+        control.has_moved_rows = has_results = closed;
       }
     }
   }

@@ -93,6 +93,7 @@ __device__ inline void close_move(const Net& net, const FabricMoveArgs& given) {
     poison_sums(args.tokens[kWeights], u64(args.num_tokens) * args.field_bytes[kWeights]);
   }
   if (blockIdx.x != 0 || warp_id() != 0) return;
+  if (lane_id() == 0) net.control.has_moved_rows = has_results;
   if (!has_results) return report_failure(net.fabric, args.call);
 
   const u64 token_bytes = bytes_of_all_fields(args);

@@ -29,7 +29,7 @@ __device__ inline void spread_row(const SlotArgs& args, WarpBuffer& buffer, u32 
 
 // A cached dispatch has no notes, and takes these from its plan.
 __device__ inline void repeat_ids_and_weights(const Group& group, const SlotArgs& args) {
-  const bool has_arrived = !has_failed(group);
+  const bool has_arrived = have_rows_arrived(group);
   const u32* const weights = at<u32>(args.given[kWeights]);
 #pragma unroll 4
   for (u64 slot = grid_thread(); slot < u64{args.num_compact} * args.topk; slot += grid_threads()) {

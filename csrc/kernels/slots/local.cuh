@@ -15,10 +15,9 @@ __device__ inline u32 grid_threads() { return gridDim.x * kSlotThreads; }
 __device__ inline u32 grid_warp() { return warp_id() * gridDim.x + blockIdx.x; }
 __device__ inline u32 grid_warps() { return gridDim.x * kSlotWarps; }
 
-// By a whole block.
-__device__ inline bool has_failed(const Group& group) {
-  return __syncthreads_or(kind_of(load_relaxed(group.failure)) != kHealthy);
-}
+// Not the failure word: a peer can set that at any moment, so blocks could differ on a call that
+// has succeeded, and nobody would tell the host.
+__device__ inline bool have_rows_arrived(const Group& group) { return *group.has_moved_rows; }
 
 // The rows that ranks 0..source have sent us.
 __device__ inline u32 rows_through(const Group& group, const SlotArgs& args, u32 source) {

@@ -72,6 +72,7 @@ __device__ inline void write_rank_sums(const Group& group, const SlotArgs& args,
 }
 
 // By a whole block. Whether it is the last to get here, and so sees what all have written.
+// The fences must be sequentially consistent, since none stands between the barrier and the ticket.
 __device__ inline bool is_last_block(const SlotArgs& args) {
   __threadfence();
   __syncthreads();
@@ -95,7 +96,8 @@ __device__ inline void count_slots(const Group& group, const SlotArgs& args) {
   const u32 num_local = args.experts_per_rank, most_tokens = scratch_of(args).most_tokens;
   u32 *const counts = reinterpret_cast<u32*>(slot_memory), *const starts = counts + num_local;
   for (u32 i = threadIdx.x; i < num_local; i += kSlotThreads) counts[i] = 0;
-  const bool has_arrived = !has_failed(group);
+  __syncthreads();
+  const bool has_arrived = have_rows_arrived(group);
   const Run run(args);
   for (u32 row = run.begin + threadIdx.x; row < run.end; row += kSlotThreads) {
     const i32 token = has_arrived ? i32(*note_of(args, row) - 1) : -1;
@@ -113,7 +115,7 @@ __device__ inline void count_slots(const Group& group, const SlotArgs& args) {
   if (!is_last_block(args)) return;
 
   for (u32 i = threadIdx.x; i < num_local; i += kSlotThreads) {
-    counts[i] = has_arrived ? count_in_blocks(args, i, gridDim.x) : 0;
+    counts[i] = count_in_blocks(args, i, gridDim.x);
   }
   __syncthreads();
   if (warp_id() == 0) find_starts(args, counts, starts);
@@ -155,7 +157,7 @@ __device__ inline void expand_run(const Group& group, const SlotArgs& args, u32*
 
 // Shared memory: one word and `tile_words` for each expert.
 __device__ inline void number_slots(const Group& group, const SlotArgs& args) {
-  if (has_failed(group)) {
+  if (!have_rows_arrived(group)) {
     const Run run(args);
     return for_each_slot(group, args, run.begin, run.end,
                          [&](const NotedSlot& slot) { write_slot(args, slot, -1); });

@@ -79,7 +79,7 @@ __device__ inline void index_returns(const Group&, const SlotArgs& args) {
 
 __device__ inline void sum_returns(const Group& group, const SlotArgs& args) {
   const u32 weight_bytes = args.results[kWeights] != 0 ? 4 * args.topk : 0;
-  if (has_failed(group)) {
+  if (!have_rows_arrived(group)) {
     poison_sums(args.results[kRows], u64{args.num_tokens} * args.row_bytes);
     return poison_sums(args.results[kWeights], u64{args.num_tokens} * weight_bytes);
   }
