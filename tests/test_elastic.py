@@ -121,7 +121,8 @@ def test_a_failed_dispatch_shows_no_rows_and_its_handle_is_refused(gpu, way):
 def test_a_peer_that_fails_after_the_rows_have_moved_spoils_no_result(gpu, kernel):
     """Rank 1 finishes the call and gives up, while rank 0 has yet to launch `kernel`."""
     buffer, batch = new_elastic_buffer(gpu, allow_multiple_reduction=False), Batch(gpu)
-    rows, _, _, handle, _ = send(buffer, batch, do_expand=True)
+    # Of cached dispatches, only a compact one has ids.
+    rows, _, _, handle, _ = send(buffer, batch, do_expand=kernel != "arrange_slots")
 
     def call():
         if kernel == "sum_returns":
@@ -140,8 +141,6 @@ def test_a_peer_that_fails_after_the_rows_have_moved_spoils_no_result(gpu, kerne
             meet(), meet()
         launch(slots, name, *arguments)
 
-    if kernel == "arrange_slots":  # Only a compact one has ids.
-        handle = send(buffer, batch)[3]
     wanted = call()
     with mock.patch.object(Slots, "_launch", launch_late):
         got = call()
