@@ -64,8 +64,13 @@ def _metered(subject: Subject) -> Iterator[tuple[Subject, Figures]]:
     before = _used(device)
     if device.type == "cpu":
         Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
+    else:
+        torch.cuda.reset_peak_memory_stats()
+        requested_before = _requested("current")
     yield subject._replace(group=group), figures
     figures["peak, MiB"] = _used(device, is_peak=True) - before
+    if device.type == "cuda":
+        figures["peak of tensors, MiB"] = _requested("peak") - requested_before
     _free_caches(device)
     figures["kept, MiB"] = _used(device) - before
     dist.destroy_process_group(group)
@@ -81,6 +86,11 @@ def _used(device: torch.device, is_peak: bool = False) -> float:
     gpus = timing.from_all(timing.identity_of(device))
     free, total = torch.cuda.mem_get_info()
     return _mean((total - free) / _MIB / gpus.count(timing.identity_of(device)))
+
+
+def _requested(statistic: str) -> float:
+    """MiB a rank that tensors asked torch for, without the rounding and the gaps of its cache."""
+    return _mean(torch.cuda.memory_stats()[f"requested_bytes.all.{statistic}"] / _MIB)
 
 
 def _free_caches(device: torch.device) -> None:
