@@ -8,13 +8,14 @@ find_package(pybind11 CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 
 pybind11_add_module(_native NO_EXTRAS
-  csrc/host/arena.cpp csrc/host/driver.cpp csrc/host/endpoint.cpp csrc/host/exit.cpp
-  csrc/host/fabric_endpoint.cpp csrc/host/fabric_module.cpp csrc/host/module.cpp
-  csrc/host/order.cpp csrc/host/slots_module.cpp csrc/host/work.cpp)
+  csrc/host/arena.cpp csrc/host/driver.cpp csrc/host/dump_writer.cpp csrc/host/endpoint.cpp
+  csrc/host/exit.cpp csrc/host/rdma_endpoint.cpp csrc/host/rdma_module.cpp
+  csrc/host/module.cpp csrc/host/order.cpp csrc/host/prepared.cpp csrc/host/prepared_module.cpp
+  csrc/host/queue.cpp csrc/host/work.cpp)
 target_compile_options(_native PRIVATE -Wall -Wextra)
 target_link_libraries(_native PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 
 install(TARGETS _native DESTINATION deep_ep_fast/cuda)
 # The kernels ship as source and are compiled for the GPU that is present.
-install(FILES csrc/protocol.h csrc/fabric.h csrc/slots.h DESTINATION deep_ep_fast/cuda/csrc)
+install(FILES csrc/protocol.h csrc/rdma.h csrc/elastic.h DESTINATION deep_ep_fast/cuda/csrc)
 install(DIRECTORY csrc/kernels DESTINATION deep_ep_fast/cuda/csrc)

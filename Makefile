@@ -1,7 +1,7 @@
 # Each target first sets up .venv. That takes Python 3.10 or later and a C++17 compiler.
 PYTHON ?= python3
 BIN := .venv/bin
-CUDA_SOURCES := $(shell find csrc -type f) $(wildcard tests/*/*.cuh)
+CUDA_SOURCES := $(shell find csrc -type f) $(wildcard $(addprefix tests/*/*/*.,cuh cpp h))
 
 # Python compiles the modules that it imports, which are far fewer than pip would.
 unexport PYTHONDONTWRITEBYTECODE
@@ -22,13 +22,13 @@ bench: .venv/installed
 lint: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/clang-format --dry-run --Werror $(CUDA_SOURCES)
+	@$(BIN)/clang-format --dry-run --Werror $(CUDA_SOURCES)
 	$(BIN)/mypy
 
 format: .venv/installed
 	$(BIN)/ruff check --select I --fix .
 	$(BIN)/ruff format .
-	$(BIN)/clang-format -i $(CUDA_SOURCES)
+	@$(BIN)/clang-format -i $(CUDA_SOURCES)
 
 # Kernels are read from csrc/ when they are compiled. Only the host module needs a new build.
 .venv/installed: pyproject.toml constraints.txt CMakeLists.txt $(wildcard csrc/*.h csrc/host/*)

@@ -1,19 +1,15 @@
-"""Calls of a few tokens in CUDA graphs, and the host's part in eager ones."""
+"""Calls of a few tokens in CUDA graphs."""
 
-import statistics
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import torch
 import torch.distributed as dist
 
-import timing
 from subjects import Figures, Subject
 from workloads import Batch, Workload
 
 _USUAL_LIMIT = 128
-_EAGER_ROUNDS, _EAGER_CALLS = 15, 100  # Few enough that the launch queue never fills.
 
 
 def least_bytes(batch: Batch, workload: Workload) -> int:
@@ -63,21 +59,6 @@ def elastic(subject: Subject, workload: Workload, batch: Batch, num_sms: int) ->
         return subject.time(calls, in_graph=True)
 
     return time_layout("compact", False) | time_layout("expanded", True)
-
-
-def host(subject: Subject, workload: Workload, batch: Batch, num_sms: int) -> Figures:
-    """Hosts differ, and so does one from moment to moment. So the calls take turns with a sum."""
-    dispatch, combine, handle = low_latency_calls(subject, workload, batch)
-    calls: dict[str, Callable[[], object]] = {
-        "dispatch FP8": dispatch,
-        "combine": partial(combine, handle),
-        "torch.add": partial(torch.add, batch.weights, batch.weights),
-    }
-    rounds = [
-        [timing.host_us(call, _EAGER_CALLS) for call in calls.values()]
-        for _ in range(_EAGER_ROUNDS)
-    ]
-    return dict(zip(calls, map(statistics.median, zip(*rounds, strict=True)), strict=True))
 
 
 def _limit(workload: Workload) -> int:

@@ -1,6 +1,6 @@
 """Prints a rank's memory and messages between nodes, from the layout's formulas. Needs no GPU."""
 
-from deep_ep_fast.fabric.geometry import Geometry, round_trip_bytes
+from deep_ep_fast.rdma.geometry import Geometry, round_trip_bytes
 from deep_ep_reference import ExpertShape, Topology
 
 TOKENS, DECODED_TOKENS, HIDDEN, EXPERTS, TOPK, RANKS_PER_NODE = 4096, 128, 7168, 256, 8, 8
@@ -10,7 +10,7 @@ HEADINGS = (
     "Tokens a chunk",
     "Dispatch: puts, flags",
     "Combine: puts, flags",
-    "Inbox, MiB",
+    "Receive buffer, MiB",
     "Low latency: puts, flags",
 )
 
@@ -30,7 +30,7 @@ def row_for(num_ranks: int) -> list[str]:
         f"{sent}, {summed}",
         f"{out + 2 * remote_ranks:,}, {2 * out + 2 * remote_ranks:,}",
         f"{2 * back + remote_ranks:,}, {2 * back + remote_ranks:,}",
-        f"{geometry.inbox_bytes(*round_trip_bytes(shape, 2)) >> 20:,}",
+        f"{geometry.recv_buffer_bytes(*round_trip_bytes(shape, 2)) >> 20:,}",
         f"{2 * remote_ranks}, {2 * remote_ranks}",
     ]
 

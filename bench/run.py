@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 
 import decoding
+import host
 import layer
 import memory
 import report
@@ -45,9 +46,12 @@ SUITES = {
     "throughput": Suite(throughput.classic, "Buffer", sweeps.everything, throughput.least_bytes),
     "elastic": Suite(throughput.compact, "ElasticBuffer", sweeps.sm_counts, throughput.least_bytes),
     "expanded": Suite(throughput.expanded, "ElasticBuffer", sweeps.sm_counts),
+    "overlapped": Suite(throughput.overlapped, "ElasticBuffer", sweeps.sm_counts),
+    "budgeted": Suite(throughput.budgeted, "ExpertParallel", sweeps.sm_counts),  # Only ours.
     "low-latency": Suite(decoding.low_latency, "Buffer", sweeps.all_decoding, decoding.least_bytes),
     "elastic-decoding": Suite(decoding.elastic, "ElasticBuffer", sweeps.all_decoding),
-    "host": Suite(decoding.host, "Buffer", sweeps.smallest_decoding),
+    "host": Suite(host.classic, "Buffer", sweeps.smallest_decoding),
+    "elastic-host": Suite(host.elastic, "ElasticBuffer", sweeps.smallest_decoding),
     "layer": Suite(layer.step, "ExpertParallel", sweeps.sm_counts),
 }
 
@@ -96,7 +100,7 @@ def _is_timed(
     if not subject.is_reference or suite == "growth":
         return True
     is_first = (workload.model, workload.routing) == (options.models[0], options.routings[0])
-    return suite != "host" and is_first and workload.tokens <= options.reference_tokens
+    return not suite.endswith("host") and is_first and workload.tokens <= options.reference_tokens
 
 
 def _fits(workload: Workload, device: torch.device, sharers: float) -> bool:

@@ -76,6 +76,33 @@ def expanded(subject: Subject, workload: Workload, batch: Batch, num_sms: int) -
     return subject.time({**calls})
 
 
+def overlapped(subject: Subject, workload: Workload, batch: Batch, num_sms: int) -> Figures:
+    """Expanded calls that keep to their SMs, as they must when other work runs beside them."""
+    buffer, dispatch = _elastic(subject, workload, batch, num_sms)
+    send = partial(dispatch, batch.x, do_expand=True, async_with_compute_stream=True)
+    rows, _, _, handle, event = send()
+    event.current_stream_wait()
+    collect = partial(buffer.combine, rows.clone(), handle, async_with_compute_stream=True)
+    del rows
+    return subject.time(
+        {
+            "dispatch": lambda: send()[-1].current_stream_wait(),
+            "combine": lambda: collect()[-1].current_stream_wait(),
+        }
+    )
+
+
+def budgeted(subject: Subject, workload: Workload, batch: Batch, num_sms: int) -> Figures:
+    """Expanded calls without a host sync, with room for twice the mean, eager and in a graph."""
+    buffer, dispatch = _elastic(subject, workload, batch, num_sms)
+    send = partial(dispatch, batch.x, do_expand=True, max_rows=2 * batch.ids.numel())
+    rows, _, _, handle, _ = send()
+    calls = {"dispatch": send, "combine": partial(buffer.combine, rows.clone(), handle)}
+    del rows
+    captured = {f"captured {name}": call for name, call in calls.items()}
+    return subject.time({**calls}) | subject.time({**captured}, in_graph=True)
+
+
 def classic_calls(
     subject: Subject, workload: Workload, batch: Batch, num_sms: int
 ) -> tuple[Any, Callable[..., Any]]:
@@ -99,7 +126,7 @@ def _elastic(
         num_max_tokens_per_rank=workload.tokens, hidden=hidden, num_topk=topk
     )
 
-    def dispatch(x: Any, **options: bool) -> Any:
+    def dispatch(x: Any, **options: int) -> Any:
         return buffer.dispatch(
             x, batch.ids, batch.weights, num_experts=num_experts, num_sms=num_sms, **options
         )

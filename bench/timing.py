@@ -8,9 +8,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from deep_ep_reference.rendezvous import meet_group
+
 _ROUNDS, _CALLS_PER_ROUND, _WARM_UP_CALLS = 5, 10, 3
 _SETTLING_CALLS, _CALLS_PER_GRAPH = 5, 10
 _SLOW_US = 5000  # A call that takes longer is timed only once a round.
+_GATHER_SECONDS = 600
 
 
 def time_us(call: Callable[[], object]) -> float:
@@ -39,6 +42,7 @@ def replay_us(call: Callable[[], object]) -> float:
 
 def host_us(call: Callable[[], object], count: int) -> float:
     _start_together()
+    call(), call()  # Ranks can leave a barrier milliseconds apart.
     start = time.perf_counter()
     for _ in range(count):
         call()
@@ -63,9 +67,9 @@ def over_ranks(value: float, operation: Any) -> float:
 
 
 def from_all(value: str) -> list[str]:
-    values: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(values, value)
-    return values
+    group = dist.group.WORLD
+    assert group is not None
+    return meet_group(group, "bench", _GATHER_SECONDS).gather("bench", value, _GATHER_SECONDS)
 
 
 def identity_of(device: torch.device) -> str:

@@ -10,15 +10,13 @@ class Policy:
     backend: str = "auto"
     timeout: float = settings.DEFAULT_TIMEOUT
     on_timeout: str = "raise"
+    startup_timeout: float = settings.DEFAULT_STARTUP_TIMEOUT
+    # Once all ranks have come, a stage of start-up that takes this long is stuck.
+    stage_timeout: float = settings.DEFAULT_TIMEOUT
 
     @property
     def masks(self) -> bool:
         return self.on_timeout == "mask"
-
-    @property
-    def is_unsupervised(self) -> bool:
-        """Whether calls on the fast path, if there is one, go straight to it."""
-        return self.backend in ("auto", "fast") and self.on_timeout != "fallback"
 
     def label(self, backend: str) -> str:
         """For a call's signature, so that ranks whose protocols differ are told so."""

@@ -1,5 +1,6 @@
 """Settings, from keyword arguments or else from DEEP_EP_FAST_* variables."""
 
+import difflib
 import math
 import os
 from collections.abc import Sequence
@@ -8,9 +9,16 @@ from pathlib import Path
 from deep_ep_reference import ArgumentError
 
 DEFAULT_TIMEOUT = 240.0
+DEFAULT_STARTUP_TIMEOUT = 1800.0
 _LONGEST_TIMEOUT = 365 * 24 * 3600.0
 BACKENDS = ("auto", "fast", "reference", "check")
 TIMEOUT_ACTIONS = ("raise", "fallback", "mask", "abort")
+_LARGEST_NUMBER = 1 << 62
+_PREFIX = "DEEP_EP_FAST_"
+_VARIABLES = (
+    *("BACKEND", "TIMEOUT", "STARTUP_TIMEOUT", "ON_TIMEOUT", "RANKS_PER_NODE"),
+    *("ARENA_BYTES", "COMBINE", "COPIES", "CACHE_DIR", "DUMP_DIR", "NVTX"),
+)
 
 
 def backend(given: str | None) -> str:
@@ -28,6 +36,14 @@ def on_timeout(given: str | None, enable_shrink: bool) -> str:
 def timeout(given: float | None, default: float = DEFAULT_TIMEOUT) -> float:
     name, value = _lookup("timeout", given)
     return seconds(name, default if value is None else value)
+
+
+def startup_timeout(given: float | None, given_timeout: float | None) -> float | None:
+    """None if neither it nor `timeout` is set."""
+    for name, value in (_lookup("startup_timeout", given), _lookup("timeout", given_timeout)):
+        if value is not None:
+            return seconds(name, value)
+    return None
 
 
 def seconds(name: str, value: object) -> float:
@@ -56,6 +72,10 @@ def bulk_copies() -> bool:
     return _choice("copies", None, ("bulk", "plain")) == "bulk"
 
 
+def nvtx() -> bool:
+    return _choice("nvtx", None, ("0", "1")) == "1"
+
+
 def cache_dir() -> Path:
     _, folder = _lookup("cache_dir", None)
     if folder is None:
@@ -70,15 +90,28 @@ def dump_dir() -> Path | None:
 
 def check_variables() -> None:
     """Refuse a bad value at once, and not as a reason why the fast path cannot start."""
-    for read in (arena_bytes, combine_pulls, bulk_copies):
+    for read in (arena_bytes, combine_pulls, bulk_copies, nvtx):
         read()
+
+
+def misspelt_variables() -> list[str]:
+    """A sentence on each variable that looks like ours, and is not."""
+    warnings = []
+    for name in os.environ:
+        prefix, found, setting = name.upper().replace("-", "_").partition("FAST_")
+        is_ours = found and prefix.replace("_", "") == "DEEPEP"
+        if is_ours and name not in (_PREFIX + known for known in _VARIABLES):
+            close = difflib.get_close_matches(setting, _VARIABLES, n=1)
+            advice = f" Did you mean {_PREFIX}{close[0]}?" if close else ""
+            warnings.append(f"{name} is no setting of deep-ep-fast, and has no effect.{advice}")
+    return warnings
 
 
 def _lookup(keyword: str, given: object) -> tuple[str, object]:
     """The value, and the name under which the user set it."""
     if given is not None:
         return keyword, given
-    variable = f"DEEP_EP_FAST_{keyword.upper()}"
+    variable = _PREFIX + keyword.upper()
     return variable, os.environ.get(variable, "").strip() or None
 
 
@@ -101,4 +134,6 @@ def _whole_number(keyword: str, smallest: int) -> int | None:
         number = math.nan
     if not (number.is_integer() and number >= smallest):
         raise ArgumentError(f"{name} must be a whole number of at least {smallest}, not {value!r}.")
+    if number > _LARGEST_NUMBER:
+        raise ArgumentError(f"{name} must be at most 2^62, not {value!r}.")
     return int(number)

@@ -1,7 +1,8 @@
 """Property tests for any module with DeepEP's API.
 
-`strategies` draws a `Case`, `playing` plays it on the module in a `RankPool`, and `properties`
-compares the results, bit for bit, with the reference's or the oracle's.
+`strategies` draws a `Case`, and `playing` makes its calls on the module in a `RankPool`.
+`properties` compares the results, bit for bit, with those of a *judge*: the reference backend, or
+the *oracle*, which is the specification in `deep_ep_reference.spec`.
 """
 
 from .buffers import Target

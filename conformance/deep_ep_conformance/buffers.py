@@ -16,21 +16,31 @@ _BYTES = 1 << 28
 
 @dataclass(frozen=True)
 class Target:
-    """The module under test, and how to run it."""
+    """The module under test, and how to run it.
+
+    Attributes:
+        module: The name to import, such as "deep_ep_fast" or "deep_ep".
+        device: "cpu" or "cuda". It must be the pool's.
+        judge: What computes the expected results: "reference" for the reference backend, or
+            "oracle" for the specification, which is slower but can check the reference too.
+        options: Keyword arguments for the constructors of the buffers.
+        variables: Environment variables that are set while buffers are built. Rank r takes entry
+            r of each list, modulo the list's length.
+    """
 
     module: str
     device: str = "cpu"
-    judge: str = "reference"  # Or "oracle", which is slower and independent of the reference.
-    options: dict[str, Any] = field(default_factory=dict)  # Keywords for Buffer().
-    # Set while buffers are built. Ranks take the values of each list in turn.
+    judge: str = "reference"
+    options: dict[str, Any] = field(default_factory=dict)
     variables: dict[str, list[str]] = field(default_factory=dict)
 
     def to_json(self) -> str:
+        """A JSON object from which `Target(**json.loads(text))` restores this target."""
         return json.dumps(asdict(self))
 
 
 class Buffers:
-    """Each is built when a step first needs it, which is at the same point on all ranks."""
+    """One rank's buffers. Each is built when a step first needs it, so all ranks build together."""
 
     def __init__(self, target: Target, case: Case, rank: Rank) -> None:
         self.module, self._group = importlib.import_module(target.module), rank.group
@@ -42,6 +52,7 @@ class Buffers:
         self._built: dict[object, Any] = {}
 
     def classic(self, case: Case) -> Any:
+        """The `Buffer` for a case. A plain low-latency case gets one built as DeepEP asks."""
         if not (case.is_plain and (steps := case.steps_of("low latency"))):
             return self._get("Buffer", _BYTES, _BYTES if self._has_nodes else 0)
         step, num_ranks = steps[0][1], case.num_ranks
@@ -77,7 +88,7 @@ class Buffers:
         key = name, *sizes, *options.values()
         if key not in self._built:
             kind = getattr(self.module, name)
-            if self._has_nodes and takes(kind, "node_id"):  # Others find their hosts themselves.
+            if self._has_nodes and takes(kind, "node_id"):  # Other modules discover their nodes.
                 options["node_id"] = self._node_id
             with mock.patch.dict(os.environ, self._variables):
                 self._built[key] = kind(self._group, *sizes, **options, **self._options)

@@ -25,18 +25,18 @@ class Step:
     topk: int = 1
     has_weights: bool = False
 
-    # The dispatches that make a handle.
+    # For a dispatch that makes a handle.
     num_tokens: list[int] = field(default_factory=list)
     experts_per_rank: int = 1
     routing: str = "uniform"
     index_type: str = "int64"
     has_ids: bool = True
     has_distinct_ids: bool = False  # Slots that would repeat an expert are empty.
-    drops_tokens: bool = False  # The caller clears some of the layout's marks.
+    drops_tokens: bool = False  # The caller clears some entries of is_token_in_rank.
     expert_alignment: int = 1
     spare_rows: int | None = None  # num_worst_tokens is the most that any rank gets, plus this.
 
-    # The other calls.
+    # For a call that takes a handle.
     source: int = 0  # The step whose handle is used.
     num_biases: int = 0
     places: list[str] = field(default_factory=list)  # Where combine's input lies.
@@ -48,16 +48,18 @@ class Step:
     clears_slots: bool = False  # The caller has set some slots to -1 since the dispatch.
 
     # ElasticBuffer.
-    token_limits: list[int] = field(default_factory=list)
-    syncs: bool = True
-    expands: bool = False
-    zeroes_gaps: bool = False
+    token_limits: list[int] = field(default_factory=list)  # num_max_tokens_per_rank
+    syncs: bool = True  # do_cpu_sync
+    expands: bool = False  # do_expand
+    max_rows: int | None = None  # The row budget. DeepEP has none.
+    zeroes_gaps: bool = False  # do_zero_padding
     has_column_major_scales: bool = False
-    is_hybrid: bool = True  # These two are the buffer's, for all calls with this step's handle.
-    rounds_partial_sums: bool = True
+    # These are options of the buffer, so they hold for all calls with this step's handle.
+    is_hybrid: bool = True  # allow_hybrid_mode
+    rounds_partial_sums: bool = True  # allow_multiple_reduction
 
-    # How the call is made, which must not matter.
-    form: str = "contiguous"
+    # How the call is made, which must not change its results.
+    form: str = "contiguous"  # The memory layout of the inputs.
     num_sms: list[int] | None = None
     chunk_rows: int = 256
     previous_event: bool = False
@@ -80,14 +82,25 @@ class Step:
 
 @dataclass(frozen=True)
 class Case:
+    """A sequence of calls that all ranks make on one group.
+
+    Attributes:
+        node_of_rank: For each rank, a number that names its node.
+        seed: Determines all tensors of the steps.
+        steps: The calls, in order.
+        is_plain: Whether the case keeps to what DeepEP accepts, and builds buffers as DeepEP asks.
+        ignores_row_order: Whether an expert's low-latency rows may arrive in any order.
+    """
+
     node_of_rank: list[int]
     seed: int
     steps: list[Step]
-    is_plain: bool = False  # It keeps to what DeepEP accepts, and builds its buffers accordingly.
-    ignores_row_order: bool = False  # Within an expert, in low-latency mode.
+    is_plain: bool = False
+    ignores_row_order: bool = False
 
     @property
     def num_ranks(self) -> int:
+        """The size of the group."""
         return len(self.node_of_rank)
 
     @property
@@ -99,9 +112,11 @@ class Case:
         )
 
     def steps_of(self, mode: str) -> list[tuple[int, Step]]:
+        """The steps of "throughput", "low latency" or "elastic" mode, each after its index."""
         return [(index, step) for index, step in enumerate(self.steps) if step.mode == mode]
 
     def to_json(self) -> str:
+        """The case as one line of JSON, without the fields of steps that have their defaults."""
         defaults = asdict(Step("", -1, ""))
         steps = [
             {name: value for name, value in asdict(step).items() if value != defaults[name]}
@@ -111,5 +126,9 @@ class Case:
 
     @staticmethod
     def from_json(text: str) -> "Case":
+        """The case for which `to_json` gave `text`.
+
+        Raises `ValueError` if the text is not JSON, and `KeyError` or `TypeError` if it is no case.
+        """
         fields = json.loads(text)
         return Case(**{**fields, "steps": [Step(**step) for step in fields["steps"]]})

@@ -7,23 +7,27 @@ its own, which it replaces when the pool starts anew. The launcher's rank 0 also
 import json
 import math
 import os
-import secrets
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from multiprocessing.connection import Client, Connection, Listener
+from multiprocessing.connection import Client, Listener
 from typing import Any
 
 import torch.distributed as dist
 
+from deep_ep_reference import loopback
 from deep_ep_reference.waiting import Overdue, wait_until, within
 
+from .messages import JsonChannel
 from .pool import START_SECONDS, RankFailure, RankPool, Seat, end_processes, process_context, serve
 
 _LEAVING_SECONDS = 30
+_RANK_DIGITS = 10
 
 
 class LaunchedPool(RankPool):
+    """A pool that reaches its ranks through sockets. It runs only the functions in `messages`."""
+
     def __init__(self, size: int, device: str, launcher_store: dist.Store, host: str) -> None:
         super().__init__(size, device)
         self._orders, self._host, self._generation = launcher_store, host, 0
@@ -33,26 +37,29 @@ class LaunchedPool(RankPool):
         self._orders.set(f"{self._generation}/end", "")
 
     def dismiss(self) -> None:
-        """The supervisors leave. The store may be this process's, so it waits for them."""
+        """Tell the supervisors to exit, and wait, since this process may host their store."""
         self.close()
         self._order(None)
         wait_until(lambda: self._orders.add("left", 0) == self.size, _LEAVING_SECONDS)
 
     def _launch(self) -> None:
-        self._store = dist.TCPStore(self._host, 0, is_master=True, wait_for_workers=False)
-        key = secrets.token_hex()
-        with Listener(("", 0), backlog=self.size, authkey=key.encode()) as listener:
-            self._order([listener.address[1], self._store.port, key])
+        if self._host == loopback.ADDRESS:
+            self._store, address = loopback.start_store(), loopback.ADDRESS
+        else:  # On its own host, rank 0's name may resolve to loopback.
+            self._store = dist.TCPStore(self._host, 0, is_master=True, wait_for_workers=False)
+            address = ""
+        with Listener((address, 0), backlog=self.size) as listener:
+            self._order([listener.address[1], self._store.port])
 
-            def accept_all() -> dict[int, Any]:
+            def accept_all() -> list[JsonChannel]:
                 connections = [listener.accept() for _ in range(self.size)]
-                return {connection.recv(): connection for connection in connections}
+                by_rank = {int(one.recv_bytes(_RANK_DIGITS)): one for one in connections}
+                return [JsonChannel(by_rank[rank]) for rank in range(self.size)]
 
             try:
-                by_rank = within(START_SECONDS, accept_all)
-            except (Overdue, OSError, EOFError) as error:
-                raise RankFailure(f"not all ranks have reached {self._host}: {error}") from None
-        self._connections = [by_rank[rank] for rank in range(self.size)]
+                self._channels = [*within(START_SECONDS, accept_all)]
+            except (Overdue, OSError, EOFError, ValueError, KeyError) as error:
+                raise RankFailure(f"not all ranks have reached {self._host}: {error!r}") from None
 
     def _order(self, order: list[Any] | None) -> None:
         self._generation += 1
@@ -60,14 +67,19 @@ class LaunchedPool(RankPool):
 
 
 @contextmanager
-def launched_pool(store: dist.Store, seat: Seat) -> Iterator[RankPool | None]:
-    """On each of the launcher's processes. All but rank 0 get None, once rank 0 has finished."""
+def launched_pool(
+    store: dist.Store, seat: Seat, module: str | None = None
+) -> Iterator[RankPool | None]:
+    """All of the launcher's processes call this. Rank 0 gets the pool; the rest wait and get None.
+
+    With `module`, this process's rank refuses to import any other.
+    """
     store = dist.PrefixStore("deep_ep_conformance", store)
     if seat.process != 0:
-        _supervise(store, seat)
+        _supervise(store, seat, module)
         yield None
         return
-    threading.Thread(target=_supervise, args=(store, seat), daemon=True).start()
+    threading.Thread(target=_supervise, args=(store, seat, module), daemon=True).start()
     pool = LaunchedPool(seat.size, seat.device_type, store, seat.host)
     try:
         yield pool
@@ -75,16 +87,18 @@ def launched_pool(store: dist.Store, seat: Seat) -> Iterator[RankPool | None]:
         pool.dismiss()
 
 
-def _supervise(store: dist.Store, seat: Seat) -> None:
+def _supervise(store: dist.Store, seat: Seat, module: str | None) -> None:
     def await_key(key: str) -> str:
         wait_until(lambda: store.check([key]), math.inf)  # It raises once the store is gone.
         return store.get(key).decode()
 
     generation = 1
     while order := json.loads(await_key(str(generation))):
-        port, store_port, key = order
+        port, store_port = map(int, order)
         own_seat = seat._replace(port=store_port, environment=dict(os.environ))
-        process = process_context().Process(target=_report, args=(port, key, own_seat), daemon=True)
+        process = process_context().Process(
+            target=_connect_and_serve, args=(port, own_seat, module), daemon=True
+        )
         process.start()
         try:
             await_key(f"{generation}/end")
@@ -94,7 +108,7 @@ def _supervise(store: dist.Store, seat: Seat) -> None:
     store.add("left", 1)
 
 
-def _report(port: int, key: str, seat: Seat) -> None:
-    connection: Connection = Client((seat.host, port), authkey=key.encode())
-    connection.send(seat.process)
-    serve(connection, seat)
+def _connect_and_serve(port: int, seat: Seat, module: str | None) -> None:
+    connection = Client((seat.host, port))
+    connection.send_bytes(str(seat.process).encode())
+    serve(JsonChannel(connection, module), seat)

@@ -13,7 +13,7 @@ from .values import Inputs
 
 
 class RoundTrip:
-    """It is warmed up and captured with empty slots, so that any replay has new routing."""
+    """A captured dispatch and combine. All slots are empty then, so any replay has new routing."""
 
     def __init__(self, given: tuple[Inputs, Inputs], call: Callable[[int, Inputs], None]) -> None:
         """`call` makes the dispatch (0) or the combine (1)."""
@@ -24,7 +24,7 @@ class RoundTrip:
                 call(number, inputs)
 
         round_trip()
-        # Not torch.cuda.graph(), which waits for the GPU and collects garbage.
+        # `torch.cuda.graph()` is avoided, since it waits for the GPU and collects garbage.
         with torch.cuda.stream(stream_for(given[0].x.device, "capture")):
             self._graph.capture_begin()
             round_trip()
@@ -43,7 +43,7 @@ def can_capture(buffer: Any, device: torch.device) -> bool:
 
 
 def copy_of(results: Any) -> Any:
-    """Of a named tuple that the next replay will overwrite. Its tensors keep their strides."""
+    """Copy a named tuple of results before the next replay overwrites it, keeping the strides."""
 
     def copy(tensor: Tensor) -> Tensor:
         bits = bits_of(tensor)

@@ -1,4 +1,4 @@
-"""Where a case's tensors lie while it is played."""
+"""Where and how a case's tensors are stored while its calls are made."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,7 +13,7 @@ from .values import Inputs
 
 @contextmanager
 def poisoned_allocations() -> Iterator[None]:
-    """In deterministic mode torch fills every new tensor with NaN or the largest integer."""
+    """Fill new tensors with NaN or the largest integer, so that an unwritten result shows."""
     was_on = torch.are_deterministic_algorithms_enabled()
     torch._C._set_deterministic_algorithms(True)  # The public setter takes seconds to import.
     try:
@@ -22,18 +22,18 @@ def poisoned_allocations() -> Iterator[None]:
         torch._C._set_deterministic_algorithms(was_on)
 
 
-class Lender:
+class InputGuard:
     """Puts inputs on the device, and later checks that no call has changed them."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._lent: list[tuple[Tensor, Tensor]] = []  # Each input, and what it must still hold.
+        self._placed: list[tuple[Tensor, Tensor]] = []  # Each input, and what it must still hold.
 
-    def lend(self, given: Inputs, form: str) -> Inputs:
+    def place_on_device(self, given: Inputs, form: str) -> Inputs:
         def place(tensor: Tensor) -> Tensor:
             placed = in_form(bits_of(tensor).to(self._device, copy=True).flatten(0, -2), form)
-            self._lent.append((placed.unflatten(0, tensor.shape[:-1]).view(tensor.dtype), tensor))
-            return self._lent[-1][0]
+            self._placed.append((placed.unflatten(0, tensor.shape[:-1]).view(tensor.dtype), tensor))
+            return self._placed[-1][0]
 
         fields: dict[str, Any] = {
             name: place(value) if isinstance(value, Tensor) else value
@@ -43,8 +43,8 @@ class Lender:
         return Inputs(**fields)
 
     def check_unchanged(self) -> None:
-        for lent, original in self._lent:
-            assert torch.equal(bits_of(lent).cpu(), bits_of(original)), "an input was modified"
+        for placed, original in self._placed:
+            assert torch.equal(bits_of(placed).cpu(), bits_of(original)), "an input was modified"
 
 
 def in_form(tensor: Tensor, form: str) -> Tensor:

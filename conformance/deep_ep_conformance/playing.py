@@ -1,4 +1,4 @@
-"""A whole case, whose steps may be of any mode: played on a buffer, or solved by a judge."""
+"""Runs a whole case, whose steps may be of any mode: on the module under test, or on a judge."""
 
 from collections import ChainMap
 from typing import Any
@@ -13,7 +13,7 @@ from .elastic import oracle as elastic_oracle
 from .low_latency import driver as low_latency_driver
 from .low_latency import expected as low_latency_expected
 from .low_latency import oracle as low_latency_oracle
-from .placement import Lender, poisoned_allocations
+from .placement import InputGuard, poisoned_allocations
 from .pool import Rank
 from .results import Results
 from .throughput import driver, expected, oracle
@@ -29,19 +29,19 @@ def play(buffers: Buffers, case: Case, rank: Rank) -> list[Results]:
         "low latency": low_latency,
         "elastic": elastic_driver.Driver(buffers.elastic, low_latency, *place),
     }
-    drivers, lender = [by_mode[step.mode] for step in case.steps], Lender(rank.device)
+    drivers, guard = [by_mode[step.mode] for step in case.steps], InputGuard(rank.device)
     given = [
-        lender.lend(drivers[index].inputs.of(index, rank.index), step.form)
+        guard.place_on_device(drivers[index].inputs.of(index, rank.index), step.form)
         for index, step in enumerate(case.steps)
     ]
     with poisoned_allocations():
-        for index, player in enumerate(drivers):
+        for index, step_driver in enumerate(drivers):
             low_latency.call_hooks_due(index)
-            player.call(index, given)
+            step_driver.call(index, given)
         low_latency.call_all_hooks()
-    lender.check_unchanged()
+    guard.check_unchanged()
     buffers.check()
-    return [player.read(index) for index, player in enumerate(drivers)]
+    return [step_driver.read(index) for index, step_driver in enumerate(drivers)]
 
 
 def solve_by_reference(reference: ReferenceBackend, case: Case, rank: int) -> list[Results]:

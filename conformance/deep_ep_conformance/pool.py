@@ -2,7 +2,6 @@
 
 import atexit
 import gc
-import io
 import multiprocessing
 import os
 import time
@@ -11,7 +10,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
-from multiprocessing.connection import Connection, wait
+from multiprocessing.connection import wait
 from multiprocessing.process import BaseProcess
 from typing import Any, NamedTuple
 from unittest import mock
@@ -19,13 +18,17 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 
+from deep_ep_reference import loopback
+
+from .channels import BadMessage, Channel, PipeChannel
+
 START_SECONDS = 180
-_HOME = "127.0.0.1"
 _AFTER_FAILURE_SECONDS = 3  # The other ranks' errors often explain the first one.
+_DONE = (None, None)  # A reply is a pair of the result and the text of any error.
 
 
 class RankFailure(Exception):
-    """A rank raised, died or did not finish in time."""
+    """A rank raised, died or did not finish in time. The message has each failed rank's error."""
 
 
 class Stall(RankFailure):
@@ -34,41 +37,64 @@ class Stall(RankFailure):
 
 @dataclass
 class Rank:
-    """What a function gets in each process."""
+    """The first argument of a function that `RankPool.run` calls in each process.
 
-    index: int  # In `group`.
+    Attributes:
+        index: This rank, numbered within `group`.
+        count: The size of `group`.
+        group: The process group of this run.
+        device: The CPU, or this rank's GPU.
+        state: Free for the function's use. It is kept between runs that share the group.
+    """
+
+    index: int
     count: int
     group: dist.ProcessGroup
     device: torch.device
-    state: dict[Any, Any] = field(default_factory=dict)  # Lives as long as the group.
+    state: dict[Any, Any] = field(default_factory=dict)
 
 
 class Seat(NamedTuple):
-    """What a rank process is told at its start."""
+    """The start-up configuration of one rank process."""
 
-    process: int
+    process: int  # Its rank in the pool.
     size: int
     local_rank: int
-    host: str  # Of the store,
-    port: int  # and its port.
+    host: str  # The store's host.
+    port: int  # The store's port.
     device_type: str
     backend: str
     environment: dict[str, str]
 
 
-class _Job(NamedTuple):
+class Job(NamedTuple):
+    """Asks the ranks to call a function, as `RankPool.run` describes."""
+
     function: Callable[..., Any]
     arguments: tuple[Any, ...]
     num_ranks: int
     group_key: Hashable | None
 
 
-class _Dissolution(NamedTuple):
+class DestroyGroups(NamedTuple):
+    """Asks the ranks to destroy the groups that runs share, except those with the key `keep`."""
+
     keep: Hashable | None
 
 
 class RankPool:
-    """Starts on first use. With fewer GPUs than ranks they share; run them under MPS then."""
+    """Rank processes on this host, which run functions on request. It is a context manager.
+
+    The processes start on first use, and again after any failure. They listen on loopback only,
+    unless `environment` names another interface.
+
+    Args:
+        size: The number of processes.
+        device: "cpu" or "cuda". With fewer GPUs than ranks, ranks share them, and should run under
+            MPS.
+        backend: torch.distributed's backend, "gloo" or "nccl".
+        environment: Variables that the processes get in addition to this process's.
+    """
 
     def __init__(
         self,
@@ -80,7 +106,7 @@ class RankPool:
         self.size, self.device, self._backend = size, device, backend
         self._environment = dict(environment or {})
         self._processes: list[BaseProcess] = []
-        self._connections: list[Connection] = []
+        self._channels: list[Channel] = []
 
     def __enter__(self) -> "RankPool":
         return self
@@ -96,50 +122,66 @@ class RankPool:
         group_key: Hashable | None = None,
         timeout: float = 120,
     ) -> list[Any]:
-        """Call `function(rank, *arguments)` on each rank of a group, and return the results.
+        """Call `function(rank, *arguments)` on each rank of a group, where `rank` is a `Rank`.
 
-        Runs with equal `group_key` and `num_ranks` share their group. Without a key it is new.
+        Args:
+            function: It must be importable by its name.
+            arguments: The same for all ranks. They and the results must be picklable.
+            num_ranks: The size of the group, which takes the pool's last processes. By default all.
+            group_key: Runs with equal keys and sizes share their group. Without a key, the group is
+                made for this run and destroyed after it.
+            timeout: The seconds that the run may take.
+
+        Returns:
+            Each rank's result, in rank order.
+
+        Raises:
+            RankFailure: A rank raised, died or did not finish. The pool is then closed.
         """
-        job = _Job(function, arguments, num_ranks or self.size, group_key)
+        job = Job(function, arguments, num_ranks or self.size, group_key)
         return self._ask(job, timeout)[self.size - job.num_ranks :]
 
     def dissolve_groups(self, keep: Hashable | None = None) -> None:
-        """All that runs share, but for one key's. Idle buffers still cost threads and memory."""
-        if self._connections:
-            self._ask(_Dissolution(keep), START_SECONDS)
+        """Destroy the groups that runs share, except those whose `group_key` is `keep`.
+
+        This frees the threads and memory of their buffers. Raises `RankFailure` as `run` does.
+        """
+        if self._channels:
+            self._ask(DestroyGroups(keep), START_SECONDS)
 
     def close(self) -> None:
-        for connection in self._connections:
-            connection.close()
+        """End the processes, by force after five seconds. A later `run` starts new ones."""
+        for channel in self._channels:
+            channel.close()
         end_processes(self._processes)
-        self._processes, self._connections = [], []
+        self._processes, self._channels = [], []
 
-    def _ask(self, job: _Job | _Dissolution, timeout: float) -> list[Any]:
+    def _ask(self, job: Job | DestroyGroups, timeout: float) -> list[Any]:
         try:
-            if not self._connections:
+            if not self._channels:
                 self._launch()
                 self._collect(START_SECONDS)
-            for connection in self._connections:
-                with suppress(ConnectionError):  # Collecting will say that it died.
-                    connection.send(job)
+            for channel in self._channels:
+                with suppress(ConnectionError):  # `_collect` reports that the rank died.
+                    channel.send(job)
             return self._collect(timeout)
         except BaseException:
             self.close()  # The ranks may be out of step.
             raise
 
     def _launch(self) -> None:
-        self._store = dist.TCPStore(_HOME, 0, is_master=True, wait_for_workers=False)
-        environment = {"GLOO_SOCKET_IFNAME": "lo", **os.environ, **self._environment}
+        self._store = loopback.start_store()
+        environment = {**os.environ, **loopback.VARIABLES, **self._environment}
         context = process_context()
         if any(name.startswith("PYTORCH_") for name in self._environment):
             context = multiprocessing.get_context("spawn")  # Torch reads those when imported.
         for rank in range(self.size):
-            ours, theirs = context.Pipe()
+            ours, theirs = PipeChannel.pair()
             seat = Seat(
                 rank,
                 self.size,
                 rank,
-                _HOME,
+                loopback.ADDRESS,
                 self._store.port,
                 self.device,
                 self._backend,
@@ -150,21 +192,22 @@ class RankPool:
                 process.start()
             theirs.close()
             self._processes.append(process)
-            self._connections.append(ours)
+            self._channels.append(ours)
 
     def _collect(self, timeout: float) -> list[Any]:
-        pending = {connection: rank for rank, connection in enumerate(self._connections)}
+        pending: dict[Any, int] = {channel: rank for rank, channel in enumerate(self._channels)}
         results: list[Any] = [None] * self.size
         problems: list[str] = []
         has_died = False
         deadline = time.monotonic() + timeout
         while pending and (ready := wait(list(pending), max(0, deadline - time.monotonic()))):
-            for connection in [one for one in pending if one in ready]:
-                rank = pending.pop(connection)
+            for channel in [one for one in pending if one in ready]:
+                rank = pending.pop(channel)
                 try:
-                    message = io.BytesIO(connection.recv_bytes())
-                    results[rank], problem = torch.load(message, weights_only=False)
-                except (EOFError, ConnectionError):
+                    results[rank], problem = channel.receive()
+                except BadMessage as error:
+                    problem = str(error)
+                except (EOFError, OSError):
                     problem, has_died = "It died.", True
                 if problem:
                     problems.append(f"--- process {rank}\n{problem}")
@@ -191,10 +234,11 @@ def end_processes(processes: Iterable[BaseProcess]) -> None:
         process.join()
 
 
-def serve(connection: Connection, seat: Seat) -> None:
+def serve(channel: Channel, seat: Seat) -> None:
     """The whole life of a rank process."""
     process, size, local_rank, host, port, device_type, backend, environment = seat
-    gc.freeze()  # Or each full collection would walk, and so copy, all that torch has imported.
+    # A full collection would touch, and so copy, all of torch's objects in this forked process.
+    gc.freeze()
     os.environ.clear()
     os.environ.update(environment)
     torch.set_num_threads(1)
@@ -202,56 +246,50 @@ def serve(connection: Connection, seat: Seat) -> None:
     if device_type == "cuda":
         device = torch.device("cuda", local_rank % torch.cuda.device_count())
         torch.cuda.set_device(device)
-        if host == _HOME and size > torch.cuda.device_count():
+        if host == loopback.ADDRESS and size > torch.cuda.device_count():
             # NCCL refuses two ranks on one GPU, unless it takes them for different hosts.
-            os.environ.update(
-                NCCL_HOSTID=f"r{process}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1"
-            )
+            os.environ.update(NCCL_HOSTID=f"r{process}", NCCL_IB_DISABLE="1")
     store = dist.TCPStore(host, port)
-    patience = timedelta(seconds=START_SECONDS)
-    dist.init_process_group(backend, store=store, rank=process, world_size=size, timeout=patience)
-    _reply(connection, None, None)
+    start_timeout = timedelta(seconds=START_SECONDS)
+    dist.init_process_group(
+        backend, store=store, rank=process, world_size=size, timeout=start_timeout
+    )
+    channel.send(_DONE)
 
     shared: dict[tuple[Hashable, int], Rank | None] = {}
     while True:
         try:
-            job: _Job | _Dissolution = connection.recv()
-        except (EOFError, ConnectionError):
+            job: Job | DestroyGroups = channel.receive()
+        except (EOFError, OSError):
             break
-        if isinstance(job, _Dissolution):
+        if isinstance(job, DestroyGroups):
             for key in [key for key in shared if key[0] != job.keep]:
-                _dissolve(shared.pop(key))
-            _reply(connection, None, None)
+                _destroy_group(shared.pop(key))
+            channel.send(_DONE)
             continue
         key = (job.group_key, job.num_ranks)
         if key not in shared:
-            # The last processes, so that a rank in the group is not its global rank.
+            # A group takes the last processes, so that its ranks differ from the global ones.
             first = size - job.num_ranks
-            group = dist.new_group(list(range(first, size)), patience)
+            group = dist.new_group(list(range(first, size)), start_timeout)
             shared[key] = (
                 Rank(process - first, job.num_ranks, group, device) if process >= first else None
             )
-            del group  # Its buffers are released with it.
-        _run(connection, job, shared[key])
+            del group  # A reference here would keep the group's buffers alive.
+        _run(channel, job, shared[key])
         if job.group_key is None:
-            _dissolve(shared.pop(key))
+            _destroy_group(shared.pop(key))
     atexit._run_exitfuncs()
     os._exit(0)  # Tearing down groups whose peers have left can take until their timeout.
 
 
-def _run(connection: Connection, job: _Job, rank: Rank | None) -> None:
+def _run(channel: Channel, job: Job, rank: Rank | None) -> None:
     try:
-        _reply(connection, None if rank is None else job.function(rank, *job.arguments), None)
+        channel.send((None if rank is None else job.function(rank, *job.arguments), None))
     except BaseException:
-        _reply(connection, None, traceback.format_exc())
+        channel.send((None, traceback.format_exc()))
 
 
-def _dissolve(rank: Rank | None) -> None:
+def _destroy_group(rank: Rank | None) -> None:
     if rank is not None:
         dist.destroy_process_group(rank.group)
-
-
-def _reply(connection: Connection, result: Any, problem: str | None) -> None:
-    message = io.BytesIO()
-    torch.save((result, problem), message)
-    connection.send_bytes(message.getvalue())

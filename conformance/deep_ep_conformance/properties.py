@@ -10,7 +10,8 @@ import torch
 from hypothesis import HealthCheck, Phase
 from hypothesis.strategies import SearchStrategy
 
-from deep_ep_reference import ReferenceBackend, RollCall, Topology
+from deep_ep_reference import ReferenceBackend, Topology
+from deep_ep_reference.rendezvous import meet_group
 
 from . import playing
 from .buffers import Buffers, Target
@@ -23,17 +24,38 @@ _JUDGE_TIMEOUT = 60
 
 
 class Mismatch(AssertionError):
-    """The module and its judge differ."""
+    """A result of the module differs from the expected one. The message says where.
+
+    Attributes:
+        backends: The names of the backends that the module says it ran.
+    """
 
     backends: set[str]
 
 
 def check_case(pool: RankPool, target: Target, case: Case, timeout: float = 120) -> set[str]:
-    """Returns the names of the backends that the module says it ran."""
+    """Run one case on the module, and compare all results with the judge's, bit for bit.
+
+    Args:
+        pool: It needs at least `case.num_ranks` processes.
+        target: The module, its options and its judge.
+        case: The calls to make.
+        timeout: The seconds that the ranks may take.
+
+    Returns:
+        The names of the backends that the module says it ran.
+
+    Raises:
+        Mismatch: A result differs.
+        RankFailure: A rank raised, died or did not finish.
+    """
     key = (replace(target, judge="").to_json(), tuple(case.node_of_rank))
-    job = _play if target.judge == "oracle" else _compare
-    told = pool.run(job, target, case, num_ranks=case.num_ranks, group_key=key, timeout=timeout)
-    differences, backends = [one for one, _ in told], set().union(*(names for _, names in told))
+    job = play_on_rank if target.judge == "oracle" else compare_on_rank
+    replies = pool.run(job, target, case, num_ranks=case.num_ranks, group_key=key, timeout=timeout)
+    differences, backends = (
+        [one for one, _ in replies],
+        set().union(*(names for _, names in replies)),
+    )
     if target.judge == "oracle":
         differences = list(map(first_difference, differences, playing.solve_by_oracle(case)))
     for rank, difference in enumerate(differences):
@@ -55,6 +77,8 @@ def explore(
     seed: int | str,
     shrinks: bool,
 ) -> None:
+    """Call `check` on `count` generated cases, and raise the error of the smallest that fails."""
+
     @hypothesis.seed(seed)
     @hypothesis.settings(
         max_examples=count,
@@ -83,9 +107,25 @@ def check_random_cases(
     mode: Mode = "throughput",
     topologies: Sequence[list[int]] = (),
 ) -> Counter[int]:
-    """Returns how many cases ran, by number of ranks. A failure says how to replay it.
+    """Generate cases, and run `check_case` on each.
 
-    Each of `topologies`, if there are any, gives the node of each rank.
+    Args:
+        pool: Its size is the most ranks of a case.
+        target: The module, its options and its judge.
+        count: The number of cases.
+        seed: Equal seeds give equal cases.
+        max_tokens: The most tokens on a rank.
+        max_elements: A bound on tokens times hidden size on a rank, and so on a case's time.
+        several_nodes: Whether cases may divide their ranks into nodes.
+        shrinks: Whether a failing case is made as small as possible before it is reported.
+        mode: "throughput", "low latency", "elastic", or "mixed" for long sequences of all three.
+        topologies: Lists of each rank's node. If there are any, each case takes one of them.
+
+    Returns:
+        How many cases ran, by number of ranks.
+
+    Raises:
+        Mismatch, RankFailure: As `check_case` does, with a note on how to replay the case.
     """
     ran: Counter[int] = Counter()
 
@@ -102,7 +142,7 @@ def check_random_cases(
     return ran
 
 
-def _play(rank: Rank, target: Target, case: Case) -> tuple[list[Results], set[str]]:
+def play_on_rank(rank: Rank, target: Target, case: Case) -> tuple[list[Results], set[str]]:
     if "buffers" not in rank.state:
         rank.state["buffers"] = Buffers(target, case, rank)
     results = playing.play(rank.state["buffers"], case, rank)
@@ -111,12 +151,12 @@ def _play(rank: Rank, target: Target, case: Case) -> tuple[list[Results], set[st
     return results, rank.state["buffers"].backends()
 
 
-def _compare(rank: Rank, target: Target, case: Case) -> tuple[str | None, set[str]]:
-    got, backends = _play(rank, target, case)
+def compare_on_rank(rank: Rank, target: Target, case: Case) -> tuple[str | None, set[str]]:
+    got, backends = play_on_rank(rank, target, case)
     if "reference" not in rank.state:
-        roll = RollCall(rank.group, "the judge", _JUDGE_TIMEOUT)
+        store_group = meet_group(rank.group, "starting the reference", _JUDGE_TIMEOUT)
         rank.state["reference"] = ReferenceBackend(
-            rank.group, Topology(rank.index, case.nodes), roll
+            rank.group, Topology(rank.index, case.nodes), store_group
         )
     wanted = playing.solve_by_reference(rank.state["reference"], case, rank.index)
     return first_difference(got, wanted), backends

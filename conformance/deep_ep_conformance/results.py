@@ -7,7 +7,7 @@ from torch import Tensor
 
 Results = dict[str, Any]  # Of one step: tensors, lists and None.
 
-# Only here is a NaN computed, so only here may its payload differ. The rest is compared as bytes.
+# Only sums compute a NaN, so only their NaNs may differ in payload. The rest is compared as bytes.
 _SUMS = ("combined_x", "combined_topk_weights")
 
 
@@ -27,7 +27,7 @@ def bits_of(tensor: Tensor) -> Tensor:
 
 
 def on_cpu(tensor: Tensor, rows: Tensor | slice = slice(None)) -> Tensor:
-    """A copy, of any type."""
+    """A copy of some rows on the CPU, also of types that torch cannot index."""
     return bits_of(tensor).to("cpu", copy=True)[rows].view(tensor.dtype)
 
 

@@ -101,7 +101,7 @@ class _History:
 
     def _throughput(self, operation: str) -> None:
         draw, steps = self._draw, self.steps
-        fields = draw(_manner(self._num_ranks))
+        fields = draw(_call_options(self._num_ranks))
         if operation == "dispatch":
             fields |= draw(_routing(self._num_ranks, self._max_tokens)) | draw(_LAYOUT_OPTIONS)
             tokens = fields["num_tokens"]
@@ -117,7 +117,9 @@ class _History:
 
     def _low_latency_dispatch(self, graph: int | None = None) -> None:
         draw, num_ranks = self._draw, self._num_ranks
-        fields = draw(_low_latency_manner(num_ranks)) | draw(_routing(num_ranks, self._max_tokens))
+        fields = draw(_low_latency_call_options(num_ranks)) | draw(
+            _routing(num_ranks, self._max_tokens)
+        )
         most = max(*fields["num_tokens"], 1)
         max_tokens = most + draw(st.sampled_from([0, 1, 30]))
         widest = min(
@@ -138,7 +140,7 @@ class _History:
     def _low_latency_combine(self, source: int) -> None:
         draw, dispatch = self._draw, self.steps[source]
         row_type = draw(st.just("bfloat16") | st.sampled_from(SUMMED_TYPES))
-        fields: dict[str, Any] = draw(_low_latency_manner(self._num_ranks)) | {
+        fields: dict[str, Any] = draw(_low_latency_call_options(self._num_ranks)) | {
             "source": source,
             "graph": dispatch.graph,
             "index_type": draw(_INDEX_TYPES),
@@ -150,20 +152,22 @@ class _History:
 
     def _elastic_dispatch(self, graph: int | None = None) -> None:
         draw, num_ranks = self._draw, self._num_ranks
-        fields = draw(_manner(num_ranks)) | draw(_routing(num_ranks, self._max_tokens))
+        fields = draw(_call_options(num_ranks)) | draw(_routing(num_ranks, self._max_tokens))
         fields |= draw(_PAYLOADS) | draw(_ELASTIC_OPTIONS) | draw(_ELASTIC_STYLES)
         tokens, syncs = fields["num_tokens"], graph is None and draw(st.booleans())
-        # Large limits take a call without a sync off the path for decoding.
+        # An M above 512 keeps a call without a sync from using the decode kernel.
         spare = draw(st.sampled_from([0, 1, 30] if syncs else [0, 1, 30, 520]))
         limits = [count + spare for count in (tokens if syncs else [max(tokens)] * num_ranks)]
         if fields["experts_per_rank"] > 32:
             fields["expert_alignment"] = min(fields["expert_alignment"], 3)
+        if fields["expands"] and not syncs:
+            fields["max_rows"] = draw(st.none() | st.integers(1, 1 + 2 * sum(tokens)))
         step = Step(ELASTIC_DISPATCH, 1, graph=graph, syncs=syncs, token_limits=limits, **fields)
         self.steps.append(replace(step, hidden=draw(self._elastic_widths(step))))
 
     def _with_elastic_handle(self, operation: str, source: int) -> None:
         draw, dispatch = self._draw, self.steps[source]
-        fields = draw(_manner(self._num_ranks))
+        fields = draw(_call_options(self._num_ranks))
         fields["hidden"] = draw(self._elastic_widths(dispatch))
         if operation == ELASTIC_COMBINE:
             fields |= draw(_sums(self._num_ranks, replace(dispatch, row_type="")))
@@ -258,7 +262,7 @@ def _widths(widest: int) -> st.SearchStrategy[int]:
 
 
 @cache
-def _manner(num_ranks: int) -> st.SearchStrategy[dict[str, Any]]:
+def _call_options(num_ranks: int) -> st.SearchStrategy[dict[str, Any]]:
     return st.fixed_dictionaries(
         {
             "form": _FORMS,
@@ -272,7 +276,7 @@ def _manner(num_ranks: int) -> st.SearchStrategy[dict[str, Any]]:
 
 
 @cache
-def _low_latency_manner(num_ranks: int) -> st.SearchStrategy[dict[str, Any]]:
+def _low_latency_call_options(num_ranks: int) -> st.SearchStrategy[dict[str, Any]]:
     hooks = {
         "hook_delays": _per_rank(st.integers(0, 5), num_ranks),
         "hook_on_other_stream": st.booleans(),

@@ -15,16 +15,24 @@ _SPECIAL_VALUES = (0.0, -0.0, np.inf, -np.inf, np.nan, 1e-40, -6e-8, 3e38, 65504
 
 @dataclass
 class Inputs:
+    """The inputs of one step on one rank."""
+
     x: Tensor
     scales: Tensor | None = None
     weights: Tensor | None = None
     biases: list[Tensor] = field(default_factory=list)
     topk_idx: Tensor | None = None
-    kept: Tensor | None = None  # bool [T, R]: the layout's marks that the caller keeps.
+    kept: Tensor | None = None  # bool [T, R]: false where the caller clears is_token_in_rank.
     num_worst_tokens: int = 0
 
     def tensors(self) -> list[Tensor]:
         return [value for value in vars(self).values() if isinstance(value, Tensor)] + self.biases
+
+
+def of_all_ranks(given: list[Inputs], name: str) -> list[Tensor] | None:
+    """The tensor called `name` of each rank's inputs, or None if the step has no such tensor."""
+    tensors = [getattr(inputs, name) for inputs in given]
+    return None if tensors[0] is None else tensors
 
 
 def expert_ids(

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <unordered_map>
+#include <utility>
 
 namespace deep_ep_fast {
 namespace {
@@ -41,27 +42,43 @@ u64 Arena::bytes() const {
 
 u64 Arena::room() const {
   const std::lock_guard lock(mutex_);
-  u64 room = segments_.size() < kMaxSegments ? max_bytes_ - bytes_ : 0;
+  u64 room = max_bytes_ - bytes_;
   for (const Segment& segment : segments_) {
-    room = std::max(room, segment.bytes - segment.claimed_bytes);
+    room = std::max(room, segment.bytes - (segment.is_idle() ? 0 : segment.claimed_bytes));
   }
   return room;
 }
 
-std::vector<Segment> Arena::segments_from(u32 first) const {
+std::array<DirectoryEntry, kMaxSegments> Arena::directory() const {
   const std::lock_guard lock(mutex_);
-  return {segments_.begin() + first, segments_.end()};
+  std::array<DirectoryEntry, kMaxSegments> entries{};
+  for (size_t index = 0; index < segments_.size(); ++index) entries[index] = segments_[index].entry;
+  return entries;
 }
 
-std::optional<Location> Arena::locate(cu::Address address, u64 bytes, u32 num_segments) const {
+std::optional<Location> Arena::locate(cu::Address address, u64 bytes, u32 last_serial) const {
   const std::lock_guard lock(mutex_);
-  for (u32 index = 0; index < std::min<size_t>(num_segments, segments_.size()); ++index) {
-    const cu::Address base = segments_[index].memory->address;
-    if (address >= base && address + bytes <= base + segments_[index].bytes) {
+  for (u32 index = 0; index < segments_.size(); ++index) {
+    const Segment& segment = segments_[index];
+    if (!segment.memory || segment.entry.serial > last_serial) continue;
+    const cu::Address base = segment.memory->address;
+    if (address >= base && address + bytes <= base + segment.bytes) {
       return Location{index, address - base};
     }
   }
   return std::nullopt;
+}
+
+std::map<u32, std::shared_ptr<Allocation>> Arena::take_idle_segments() {
+  const std::lock_guard lock(mutex_);
+  std::map<u32, std::shared_ptr<Allocation>> idle;
+  for (Segment& segment : segments_) {
+    if (!segment.is_idle()) continue;
+    bytes_ -= segment.bytes;
+    idle[segment.entry.serial] = segment.memory;
+    segment = {};
+  }
+  return idle;
 }
 
 std::shared_ptr<Allocation> Allocation::attempt(cu::Handle context, u64 bytes) {
@@ -71,23 +88,27 @@ std::shared_ptr<Allocation> Allocation::attempt(cu::Handle context, u64 bytes) {
 }
 
 Segment* Arena::find_or_add_segment(u64 bytes) {
+  size_t place = segments_.size();
   for (Segment& segment : segments_) {
+    if (!segment.memory) place = &segment - segments_.data();
+    if (segment.is_idle()) segment.claimed_bytes = 0;
     if (segment.bytes - segment.claimed_bytes >= bytes) return &segment;
   }
-  if (segments_.size() == kMaxSegments || bytes > max_bytes_ - bytes_) return nullptr;
+  if (place == kMaxSegments || bytes > max_bytes_ - bytes_) return nullptr;
   // Segments grow with the arena, so that the directory lasts. The first only tries the pools out.
-  const u64 smallest = segments_.empty() ? 0 : kSmallestSegmentBytes;
+  const u64 smallest = last_serial_ == 0 ? 0 : kSmallestSegmentBytes;
   const u64 wanted = std::max({bytes, smallest, whole_pages(bytes_ / 8)});
   Segment segment{};
   segment.bytes = std::min(wanted, max_bytes_ - bytes_);
   segment.memory = Allocation::attempt(context_, segment.bytes);
-  if (!segment.memory) return nullptr;
-  if (cu::driver().export_memory.unchecked(&segment.handle, segment.memory->address) !=
-      cu::kSuccess) {
+  const auto export_memory = cu::driver().export_memory.unchecked;
+  if (!segment.memory || export_memory(&segment.entry.handle, segment.memory->address)) {
     return nullptr;
   }
+  segment.entry.serial = ++last_serial_;
   bytes_ += segment.bytes;
-  return &segments_.emplace_back(std::move(segment));
+  segments_.resize(std::max(segments_.size(), place + 1));
+  return &(segments_[place] = std::move(segment));
 }
 
 void Arena::serve_this_thread(std::shared_ptr<Arena> arena, OnMiss on_miss) {
@@ -111,6 +132,7 @@ void* Arena::allocate(size_t bytes) {
     segment->claimed_bytes += whole_pages(bytes);
   } else if (serving_on_miss == OnMiss::kClaimOrSpill) {
     owner = Allocation::attempt(arena.context_, bytes);
+    arena.has_spilled_ = true;
     if (!owner) return nullptr;
   } else {
     throw std::runtime_error("deep_ep_fast: the arena is full");
@@ -121,8 +143,14 @@ void* Arena::allocate(size_t bytes) {
 }
 
 void Arena::deallocate(void* address) {
-  const std::lock_guard lock(claims().mutex);
-  claims().owners.erase(address);
+  std::unique_lock lock(claims().mutex);
+  const auto claim = claims().owners.extract(address);
+  lock.unlock();
+  // Torch counts on this to wait for the kernels that still use the memory, as cudaFree does.
+  cu::Handle popped;
+  if (claim.empty() || cu::driver().push_context.unchecked(claim.mapped()->context)) return;
+  cu::driver().sync_context.unchecked();
+  cu::driver().pop_context.unchecked(&popped);
 }
 
 }  // namespace deep_ep_fast

@@ -36,49 +36,25 @@ auto bind_struct(py::module_& module, const char* name) {
   return py::class_<Struct>(module, name).def(py::init([] { return Struct{}; }));
 }
 
-template <class Args, class Endpoint>
-void bind_launch(py::class_<Endpoint>& endpoint) {
-  endpoint.def(
-      "launch",
-      [](Endpoint& self, const Kernel& kernel, Args& args, unsigned blocks, unsigned threads,
-         unsigned shared_bytes, u64 work_stream) {
-        self.launch(kernel, {blocks, threads, shared_bytes}, &args, work_stream);
-      },
-      WithoutGil());
-}
-
 template <class Endpoint>
-void bind_queue(py::class_<Endpoint>& endpoint) {
-  endpoint.def("load", &Endpoint::load, WithoutGil())
-      .def("never_unload", &Endpoint::never_unload)
+auto bind_endpoint(py::module_& module, const char* name) {
+  return py::class_<Endpoint, Queue>(module, name)
       .def("reset", &Endpoint::reset, WithoutGil())
-      .def(
-          "launch_local",
-          [](Endpoint& self, const Kernel& kernel, SlotArgs& args, unsigned blocks,
-             unsigned shared_bytes, u64 stream) {
-            self.launch_local(kernel, {blocks, kSlotThreads, shared_bytes}, args, stream);
-          },
-          WithoutGil())
-      .def("join", &Endpoint::join, WithoutGil())
-      .def("include_replays_on", &Endpoint::include_replays_on, WithoutGil())
-      .def("await_answer", &Endpoint::await_answer, WithoutGil())
-      .def("await_idle", &Endpoint::await_idle, WithoutGil())
+      .def("await_request", &Endpoint::await_request, WithoutGil())
       .def("set_abort", &Endpoint::set_abort)
       .def_property_readonly("report", &Endpoint::report, py::return_value_policy::reference)
-      .def_property_readonly("generation", &Endpoint::generation)
-      .def("take_silenced", &Endpoint::take_silenced)
-      .def("ledger", &Endpoint::ledger, WithoutGil())
+      .def("take_new_masks", &Endpoint::take_new_masks)
+      .def("counters", &Endpoint::counters, WithoutGil())
       .def("has_failed", &Endpoint::has_failed)
-      .def("has_ended", &Endpoint::has_ended)
       .def("release", &Endpoint::release);
 }
 
-template <class Ledger>
-void bind_ledger(py::module_& module, const char* name) {
-  py::class_<Ledger>(module, name)
-      .ARRAY(Ledger, calls)
-      .ARRAY(Ledger, bytes_sent)
-      .ARRAY(Ledger, waited_ns);
+template <class Counters>
+void bind_counters(py::module_& module, const char* name) {
+  py::class_<Counters>(module, name)
+      .ARRAY(Counters, calls)
+      .ARRAY(Counters, bytes_sent)
+      .ARRAY(Counters, waited_ns);
 }
 
 // What both kinds of report say of a rank's earliest long wait.
@@ -98,15 +74,15 @@ auto bind_report(py::module_& module, const char* name) {
       .READ_ONLY(Report, timeout_ns)
       .READ_ONLY(Report, operation)
       .READ_ONLY(Report, failed_tag)
-      .def("marks",
+      .def("progress_records",
            [](const Report& self) {
-             std::vector<std::tuple<u64, u64, bool, bool>> marks;
-             for (const auto [tag, progress] : self.marks) {
+             std::vector<std::tuple<u64, u64, bool, bool>> records;
+             for (const auto [tag, progress] : self.progress_records) {
                if (tag == 0) continue;
-               marks.emplace_back(tag, progress >> 2, progress & kLowLatencyMark,
-                                  progress & kFinishedMark);
+               records.emplace_back(tag, progress >> 2, progress & kLowLatencyFlag,
+                                    progress & kFinishedFlag);
              }
-             return marks;
+             return records;
            })
       .def("arriving_rows", [](const Report& self, int rank) { return self.arriving_rows[rank]; })
       .def("expert_counts",
@@ -119,48 +95,7 @@ auto bind_report(py::module_& module, const char* name) {
       });
 }
 
-// The tensors of a low-latency call, and the address, stride and element size of its two tallies.
-using CallTensors = std::array<u64, 9>;
-using CallTallies = std::optional<std::array<i64, 6>>;
-
-template <class Args>
-Args low_latency_args(const Call& call, u64 tag, const CallTensors& tensors,
-                      const CallTallies& given) {
-  const auto [x, topk_idx, topk_weights, plan, result, scales, counts, num_tokens, index_bytes] =
-      tensors;
-  const auto tallies = given.value_or(std::array<i64, 6>{});
-  Args args{};
-  args.call = call, args.call.tag = tag;
-  args.x = x, args.topk_idx = topk_idx, args.topk_weights = topk_weights, args.plan = plan;
-  args.result = result, args.scales = scales, args.counts = counts;
-  args.received = {u64(tallies[0]), tallies[1], i32(tallies[2])};
-  args.waited = {u64(tallies[3]), tallies[4], i32(tallies[5])};
-  args.num_tokens = num_tokens, args.index_bytes = index_bytes;
-  return args;
-}
-
-// What the shapes of both kinds of low-latency call have in common.
-template <class Shape>
-auto bind_shape(py::module_& module, const char* name) {
-  return py::class_<Shape>(module, name)
-      .def(py::init([](const std::array<u64, 7>& plan, int element, int cast) {
-        Shape shape{};
-        shape.plan = {plan[0], plan[1], plan[2], plan[3], plan[4], plan[5], plan[6]};
-        shape.element = static_cast<ElementType>(element);
-        shape.cast = static_cast<Cast>(cast);
-        return shape;
-      }))
-      .FIELD(Shape, slot_bytes)
-      .FIELD(Shape, row_bytes)
-      .FIELD(Shape, row_stride)
-      .FIELD(Shape, scale_words)
-      .FIELD(Shape, max_tokens)
-      .FIELD(Shape, hidden)
-      .FIELD(Shape, topk)
-      .FIELD(Shape, experts_per_rank);
-}
-
-void bind_fabric(py::module_& module);
-void bind_slots(py::module_& module);
+void bind_rdma(py::module_& module);
+void bind_prepared_calls(py::module_& module);
 
 }  // namespace deep_ep_fast

@@ -11,6 +11,7 @@ namespace deep_ep_fast::cu {
 namespace {
 
 std::atomic<int> pending_releases = 0;
+std::atomic<bool> exit_has_begun = false;
 
 Driver load_driver() {
   void* library = dlopen("libcuda.so.1", RTLD_NOW);
@@ -49,8 +50,9 @@ Handle primary_context(int device) {
 }
 
 void release_in_background(Handle context, std::function<void()> release) {
+  if (exit_has_begun) return;
   ++pending_releases;
-  std::thread([context, release = std::move(release)] {
+  std::thread([context, release = std::move(release)]() mutable {
     try {
       const ContextScope scope(context);
       const RelaxedCaptureScope relaxed;
@@ -58,6 +60,7 @@ void release_in_background(Handle context, std::function<void()> release) {
     } catch (const CudaError&) {
       // The context is broken or the process is ending. Either frees everything.
     }
+    release = nullptr;  // First, since what it owns may begin further releases.
     --pending_releases;
   }).detach();
 }
@@ -69,5 +72,12 @@ void await_background_releases(double seconds) {
     std::this_thread::sleep_for(milliseconds(1));
   }
 }
+
+void prepare_for_exit() {
+  exit_has_begun = true;
+  await_background_releases(2);
+}
+
+bool is_exiting() { return exit_has_begun; }
 
 }  // namespace deep_ep_fast::cu

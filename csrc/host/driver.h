@@ -58,6 +58,7 @@ constexpr int kPeerAccess = 2, kPeerAtomics = 3;                   // Attributes
   X(push_context, cuCtxPushCurrent_v2, Handle)                                                     \
   X(pop_context, cuCtxPopCurrent_v2, Handle*)                                                      \
   X(exchange_capture_mode, cuThreadExchangeStreamCaptureMode, int*)                                \
+  X(sync_context, cuCtxSynchronize, )                                                              \
   X(allocate, cuMemAlloc_v2, Address*, size_t)                                                     \
   X(free, cuMemFree_v2, Address)                                                                   \
   X(allocate_host, cuMemHostAlloc, void**, size_t, unsigned)                                       \
@@ -66,6 +67,7 @@ constexpr int kPeerAccess = 2, kPeerAtomics = 3;                   // Attributes
   X(set_bytes, cuMemsetD8Async, Address, unsigned char, size_t, Handle)                            \
   X(upload, cuMemcpyHtoDAsync_v2, Address, const void*, size_t, Handle)                            \
   X(download, cuMemcpyDtoHAsync_v2, void*, Address, size_t, Handle)                                \
+  X(copy, cuMemcpyDtoDAsync_v2, Address, Address, size_t, Handle)                                  \
   X(export_memory, cuIpcGetMemHandle, IpcHandle*, Address)                                         \
   X(map_memory, cuIpcOpenMemHandle_v2, Address*, IpcHandle, unsigned)                              \
   X(unmap_memory, cuIpcCloseMemHandle, Address)                                                    \
@@ -132,6 +134,11 @@ class RelaxedCaptureScope {
 // Freeing memory waits for the GPU, so it happens on a thread of its own. Errors are dropped.
 void release_in_background(Handle context, std::function<void()> release);
 void await_background_releases(double seconds);
+
+// A thread that is inside the driver while the process ends can crash it. This waits briefly for
+// the releases, and makes those that only wait for peers give up.
+void prepare_for_exit();
+bool is_exiting();
 
 }  // namespace cu
 }  // namespace deep_ep_fast

@@ -12,12 +12,13 @@ struct Kernel {
 
 struct Grid {
   unsigned blocks, threads, shared_bytes;
-  bool starts_early = false;  // The kernel itself waits for the one before it.
+  // Programmatic dependent launch: the kernel itself waits for the one before it.
+  bool programmatic_launch = false;
 };
 
 // How a graph's replays are ordered against this rank's other kernels.
 enum class Replays {
-  kOrdered,      // By two event nodes for each kernel.
+  kOrdered,      // By two event nodes for each call.
   kLeftToCaller  // Those nodes would cost a low-latency call more than its kernel does.
 };
 
@@ -33,8 +34,9 @@ class KernelOrder {
   // Makes `stream` wait for what `other` holds so far.
   void follow(cu::Handle stream, cu::Handle other);
 
-  void launch(const Kernel& kernel, Grid grid, void** parameters, cu::Handle stream, u64 capture,
-              Replays replays);
+  // These enclose a call's launches on `stream`. The second never throws.
+  void begin(cu::Handle stream, u64 capture, Replays replays);
+  void end(cu::Handle stream, u64 capture, Replays replays);
 
   // Counts what `stream` holds so far among our kernels.
   void include(cu::Handle stream);
@@ -45,8 +47,9 @@ class KernelOrder {
   bool has_unordered_graphs() const { return has_unordered_graphs_; }
 
  private:
-  cu::Handle mark_ = nullptr;  // Follows our last kernel, be it launched or an ordered replay.
-  cu::Handle capture_mark_ = nullptr, scratch_event_ = nullptr;
+  // This event follows our last kernel, be it launched or an ordered replay.
+  cu::Handle last_call_ = nullptr;
+  cu::Handle last_captured_call_ = nullptr, scratch_event_ = nullptr;
   cu::Handle last_stream_ = nullptr, last_captured_stream_ = nullptr;
   u64 last_capture_ = 0;
   bool has_ordered_graphs_ = false, has_unordered_graphs_ = false;

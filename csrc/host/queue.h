@@ -1,15 +1,16 @@
-// What both kinds of endpoint do alike: load kernels, keep them in order, and wait on the host.
+// What both kinds of endpoint do alike: load kernels, launch them in order, and wait on the host.
 #pragma once
 
 #include <chrono>
 #include <cstring>
+#include <map>
 #include <memory>
 #include <mutex>
 #include <string>
 #include <thread>
 #include <vector>
 
-#include "../slots.h"
+#include "../elastic.h"
 #include "order.h"
 
 namespace deep_ep_fast {
@@ -36,74 +37,145 @@ bool poll(double seconds, IsDone is_done) {
   return true;
 }
 
+// The grid and the rings of a scatter or gather. geometry.py chooses them.
+struct MoveGrid {
+  u32 blocks, threads, shared_bytes;
+  u32 buffer_bytes, stream_warps, ring_slots, ring_slot_rows, part_bytes;
+};
+
+// All of a scatter or gather that is the same from call to call.
+struct MoveShape {
+  std::string kernel;
+  bool is_gather;
+  bool pulls;  // Whether peers read a combine's rows in place when they can.
+  // By whether peers can reach this rank's rows; and for a gather that sums them as it sends.
+  MoveGrid staged, in_place, expanded;
+  ChunkLayout chunks;  // Only between nodes.
+};
+
+class Queue;
+
+// One call's kernels. They run on `stream`, after all earlier kernels of the queue on any stream.
+class Batch {
+ public:
+  Batch(Queue& queue, u64 stream, Replays replays);
+  Batch(const Batch&) = delete;
+  ~Batch();
+
+  // For a kernel that works with peers, and for one that takes a Group and never waits.
+  void launch(std::string_view kernel, Grid grid, void* args);
+  void launch_local(std::string_view kernel, Grid grid, void* args);
+
+  bool is_captured() const { return capture_ != 0; }
+  cu::Handle stream() const { return stream_; }
+
+ private:
+  void launch(std::string_view kernel, Grid grid, void* first_argument, void* args);
+
+  Queue& queue_;
+  const cu::ContextScope scope_;
+  const cu::Handle stream_;
+  const u64 capture_;
+  const Replays replays_;
+};
+
 // Not thread-safe unless a method says so; the group's lock covers it. Nothing is freed before
 // `release`: a destructor could run during a graph capture, or at exit.
-template <class Report>
 class Queue {
  public:
+  using Kernels = std::map<std::string, Kernel, std::less<>>;
+
+  virtual ~Queue() = default;
+
   // Returns the module too.
   std::pair<std::vector<Kernel>, u64> load(const std::string& cubin,
-                                           const std::vector<std::string>& names) {
-    const cu::ContextScope scope(context_);
-    cu::Handle module;
-    cu::driver().load_module(&module, cubin.data());
-    modules_.push_back(module);
-    int per_block;
-    cu::driver().device_attribute(&per_block, cu::kMaxSharedBytesPerBlock, device_);
-    std::vector<Kernel> kernels;
-    for (const std::string& name : names) {
-      Kernel& kernel = kernels.emplace_back();
-      int already_used;
-      cu::driver().find_function(&kernel.function, module, name.c_str());
-      cu::driver().function_attribute(&already_used, cu::kStaticSharedBytes, kernel.function);
-      kernel.max_shared_bytes = per_block - already_used;
-      cu::driver().set_function_attribute(kernel.function, cu::kMaxDynamicSharedBytes,
-                                          kernel.max_shared_bytes);
-    }
-    return {kernels, reinterpret_cast<u64>(module)};
-  }
+                                           const std::vector<std::string>& names);
+  void never_unload() { modules_.clear(); }  // For modules that another library has been told of.
+  void set_kernels(const Kernels& kernels) { kernels_ = kernels; }
 
-  // For modules that another library has been told of.
-  void never_unload() { modules_.clear(); }
+  // What differs between one node and several. The first comes before a batch's first handshake.
+  virtual void update_mappings(Batch&) {}
+  virtual void launch_layout(Batch&, LayoutArgs, u32 index_bytes, u64 tokens_per_node) = 0;
+  virtual bool locate_rows(MoveArgs&) const { return false; }  // Whether peers reach them all.
+  virtual void launch_move(Batch&, MoveArgs&, const MoveShape&) = 0;
 
-  // For a kernel that takes a Group. It runs on `stream` itself.
-  void launch_local(const Kernel& kernel, Grid grid, SlotArgs& args, u64 stream) {
-    check_not_released();
-    const cu::ContextScope scope(context_);
-    void* parameters[] = {&group_, &args};
-    const auto on = reinterpret_cast<cu::Handle>(stream);
-    order_.launch(kernel, grid, parameters, on, KernelOrder::capture_of(on), Replays::kOrdered);
-  }
-
-  // Makes `stream` wait for what our own holds.
-  void join(u64 stream) {
-    const cu::ContextScope scope(context_);
-    order_.follow(reinterpret_cast<cu::Handle>(stream), stream_);
-  }
+  // Makes `stream` wait for all our kernels, and our later kernels for what it holds so far.
+  void include(u64 stream);
 
   // Makes `await_idle` cover the low-latency replays that `stream` holds.
-  void include_replays_on(u64 stream) {
-    if (!order_.has_unordered_graphs()) return;
-    const cu::ContextScope scope(context_);
-    const auto other = reinterpret_cast<cu::Handle>(stream);
-    if (KernelOrder::capture_of(other) != 0) return;
-    order_.follow(stream_, other);
-    order_.include(stream_);
+  void include_replays_on(u64 stream);
+
+  // Waits for `seconds` at most, and tells whether all our kernels have ended.
+  bool await_idle(double seconds) const;
+
+  int num_ranks() const { return group_.num_ranks; }
+  u32 generation() const { return generation_; }
+  bool has_ended() const { return read_fresh(ending_->has_ended); }  // After `release`.
+
+ protected:
+  Queue(int device, u64 stream, size_t report_bytes);
+
+  template <class T>
+  static void upload(T& on_device, const T& value, cu::Handle stream) {
+    cu::driver().upload(reinterpret_cast<cu::Address>(&on_device), &value, sizeof(T), stream);
   }
 
-  // Each waits for `seconds` at most, and tells whether the thing has happened.
-  bool await_answer(u64 question, double seconds) const {
-    if (poll(seconds, [&] { return read_fresh(report_->answer) == question; })) return true;
+  template <class T>
+  static void download(T& value, const T& on_device, cu::Handle stream) {
+    cu::driver().download(&value, reinterpret_cast<cu::Address>(&on_device), sizeof(T), stream);
+    cu::driver().sync_stream(stream);
+  }
+
+  // The value as of now: it waits for no kernel. Safe on any thread.
+  template <class T>
+  T peek(const T& on_device) const {
+    const std::lock_guard lock(ending_->mutex);
+    if (ending_->has_begun) throw CudaError("the fast path was released");
     const cu::ContextScope scope(context_);
     const cu::RelaxedCaptureScope relaxed;
-    order_.has_ended();  // Throws if the context is broken, in which case no answer will come.
+    T value;
+    download(value, on_device, copy_stream_);
+    return value;
+  }
+
+  // On another thread, once our last kernel has ended, which its deadline ensures. `free_memory`
+  // may use the copy stream.
+  void release_with(std::function<void()> free_memory);
+
+  const int device_;
+  const cu::Handle context_;
+  const cu::Handle stream_;  // For start-up and recovery.
+  cu::Handle copy_stream_ = nullptr;
+  void* host_report_ = nullptr;
+  cu::Address report_on_device_ = 0;
+  KernelOrder order_;
+  void* first_argument_ = nullptr;  // Of the kernels that work with peers.
+  Group group_{};
+  u32 generation_ = 0;
+  bool is_released_ = false;
+
+ private:
+  friend class Batch;
+  struct Ending {
+    std::mutex mutex;
+    bool has_begun = false, has_ended = false;
+  };
+  Kernels kernels_;
+  std::vector<cu::Handle> modules_;
+  const std::shared_ptr<Ending> ending_ = std::make_shared<Ending>();
+};
+
+// A queue whose kernels tell the host of their progress through a `Report` in pinned memory.
+template <class Report>
+class ReportingQueue : public Queue {
+ public:
+  const Report& report() const { return *report_; }
+
+  // Waits for `seconds` at most, and tells whether a kernel has completed that request.
+  bool await_request(u64 request_id, double seconds) const {
+    if (poll(seconds, [&] { return read_fresh(report_->completed_id) == request_id; })) return true;
+    await_idle(0);  // Throws if the context is broken, in which case none will.
     return false;
-  }
-
-  bool await_idle(double seconds) const {
-    const cu::ContextScope scope(context_);
-    const cu::RelaxedCaptureScope relaxed;
-    return poll(seconds, [&] { return order_.has_ended(); });
   }
 
   // Since the last restart.
@@ -113,96 +185,31 @@ class Queue {
   }
 
   void set_abort() { __atomic_store_n(&report_->abort, 1 + generation_, __ATOMIC_RELEASE); }
-  const Report& report() const { return *report_; }
-  u32 generation() const { return generation_; }
-  bool has_ended() const { return read_fresh(ending_->has_ended); }  // After `release`.
 
-  u64 take_silenced(int peer) {
+  u64 take_new_masks(int peer) {
     u64& cell = report_->silenced[peer];
     return read_fresh(cell) != 0 ? __atomic_exchange_n(&cell, 0, __ATOMIC_ACQ_REL) : 0;
   }
 
  protected:
-  Queue(int device, u64 stream)
-      : device_(device),
-        context_(cu::primary_context(device)),
-        stream_(reinterpret_cast<cu::Handle>(stream)) {
-    const cu::ContextScope scope(context_);
-    cu::driver().create_stream(&copy_stream_, cu::kNonBlockingStream);
-    order_.create();
-    cu::driver().allocate_host(reinterpret_cast<void**>(&report_), sizeof(Report),
-                               cu::kPortableMappedHostMemory);
-    std::memset(report_, 0, sizeof(Report));
-    cu::driver().host_device_address(reinterpret_cast<cu::Address*>(&report_on_device_), report_,
-                                     0);
-  }
+  ReportingQueue(int device, u64 stream)
+      : Queue(device, stream, sizeof(Report)), report_(static_cast<Report*>(host_report_)) {}
 
-  void check_not_released() const {
-    if (is_released_) throw CudaError("the fast path was released");
-  }
-
-  template <class T>
-  void upload(T& on_device, const T& value) {
-    cu::driver().upload(reinterpret_cast<cu::Address>(&on_device), &value, sizeof(T), stream_);
-  }
-
-  // As of now: it waits for no kernel. Safe on any thread.
-  template <class T>
-  T download(const T& on_device) const {
-    const std::lock_guard lock(ending_->mutex);
-    if (ending_->has_begun) throw CudaError("the fast path was released");
-    const cu::ContextScope scope(context_);
-    const cu::RelaxedCaptureScope relaxed;
-    T value;
-    cu::driver().download(&value, reinterpret_cast<cu::Address>(&on_device), sizeof(T),
-                          copy_stream_);
-    cu::driver().sync_stream(copy_stream_);
-    return value;
-  }
-
-  // The marks still tell which calls have finished.
+  // The progress records still tell which calls have finished.
   void clear_report() {
-    std::memset(report_, 0, offsetof(Report, marks));
-    for (Mark& mark : report_->marks) mark.progress &= kFinishedMark | kLowLatencyMark;
+    std::memset(report_, 0, offsetof(Report, progress_records));
+    for (ProgressRecord& record : report_->progress_records) {
+      record.progress &= kFinishedFlag | kLowLatencyFlag;
+    }
   }
 
-  // On another thread, once our last kernel has ended, which its deadline ensures. `free_memory`
-  // must free some device memory, since that also waits for the replays that we know nothing of.
   void release_with(std::function<void()> free_memory) {
-    is_released_ = true;
-    cu::release_in_background(context_, [self = *this, free_memory] {
-      while (!self.order_.has_ended()) std::this_thread::sleep_for(std::chrono::milliseconds(1));
-      const std::lock_guard lock(self.ending_->mutex);
-      self.ending_->has_begun = true;
-      free_memory();
-      for (const cu::Handle module : self.modules_) cu::driver().unload_module(module);
-      cu::driver().free_host(self.report_);
-      self.order_.destroy();
-      cu::driver().destroy_stream(self.copy_stream_);
-      __atomic_store_n(&self.ending_->has_ended, true, __ATOMIC_RELEASE);
-    });
     static Report nothing_to_report{};  // For a watcher that looks one last time.
     report_ = &nothing_to_report;
+    Queue::release_with(std::move(free_memory));
   }
 
-  const int device_;
-  const cu::Handle context_;
-  const cu::Handle stream_;
-  cu::Handle copy_stream_ = nullptr;
-  Report* report_ = nullptr;
-  Report* report_on_device_ = nullptr;
-  KernelOrder order_;
-  Group group_{};
-  u32 generation_ = 0;
-  bool is_released_ = false;
-
- private:
-  struct Ending {
-    std::mutex mutex;
-    bool has_begun = false, has_ended = false;
-  };
-  std::vector<cu::Handle> modules_;
-  const std::shared_ptr<Ending> ending_ = std::make_shared<Ending>();
+  Report* report_;
 };
 
 }  // namespace deep_ep_fast

@@ -1,5 +1,5 @@
 // Low-latency mode's entry points.
-#include "entry.cuh"
+#include "common/entry.cuh"
 #include "low_latency/combine.cuh"
 #include "low_latency/dispatch.cuh"
 #include "low_latency/mask.cuh"

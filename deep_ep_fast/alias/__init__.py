@@ -13,7 +13,14 @@ FOLDER = Path(__file__).resolve().parent / "site"  # It holds a package named de
 
 
 def install_alias() -> None:
-    """For this process. Call it before anything imports `deep_ep`; calling it again is harmless."""
+    """Makes `import deep_ep` give this library, in this process.
+
+    Call it before anything imports `deep_ep`. Calling it again is harmless. To cover child
+    processes too, start the program with `deep-ep-fast run --`.
+
+    Raises:
+        EPError: Another package has already been imported as `deep_ep`.
+    """
     spec = importlib.machinery.PathFinder.find_spec("deep_ep", [str(FOLDER)])
     assert spec is not None and spec.loader is not None and spec.origin is not None
     if (earlier := sys.modules.get("deep_ep")) is not None:
@@ -29,6 +36,6 @@ def install_alias() -> None:
 
 
 def with_alias(environment: Mapping[str, str]) -> dict[str, str]:
-    """PYTHONPATH comes before installed packages, and child processes inherit it."""
+    """Puts the alias first on PYTHONPATH, which beats installed packages and is inherited."""
     others = environment.get("PYTHONPATH")
     return {**environment, "PYTHONPATH": f"{FOLDER}{os.pathsep}{others}" if others else str(FOLDER)}

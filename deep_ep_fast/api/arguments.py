@@ -1,15 +1,17 @@
 """Checks arguments, and brings ordinary variation into the one form that backends take."""
 
+import math
 import operator
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from deep_ep_reference import ArgumentError, CapacityError, Payload, Plan, Topology
+from deep_ep_reference import ArgumentError, CapacityError, Payload, Routing, Signature, Topology
+from deep_ep_reference.tensors import field_types
 
-from .handle import Handle
+from ..interface import Form, Request
 
 MAX_RANKS = 512
 MAX_EXPERTS = 4096
@@ -27,6 +29,8 @@ Shape = tuple[int | str, ...]  # A string names a size that may be anything.
 
 
 def whole_number(name: str, value: Any, smallest: int | None) -> int:
+    if type(value) is int and (smallest is None or value >= smallest):
+        return value
     try:
         number = int(value) if isinstance(value, float) and value.is_integer() else value
         number = operator.index(number)
@@ -55,13 +59,6 @@ def expert_count(value: object, num_ranks: int) -> int:
     return count
 
 
-def plan_of(handle: object, topology: Topology) -> Plan:
-    if not isinstance(handle, Handle):
-        raise ArgumentError(f"handle must be what dispatch returned, not {type(handle).__name__}.")
-    check_group(handle.plan.topology, topology)
-    return handle.plan
-
-
 def check_group(theirs: Topology, ours: Topology) -> None:
     if theirs is not ours and theirs != ours:
         raise ArgumentError(
@@ -70,10 +67,35 @@ def check_group(theirs: Topology, ours: Topology) -> None:
         )
 
 
-def device_of(x: object) -> torch.device | None:
-    """The device of a call, by its first argument. None if that is no tensor or pair."""
-    first = x[0] if isinstance(x, tuple | list) and x else x
-    return first.device if isinstance(first, Tensor) else None
+# ---- With `_native.kinds`, the parts of a prepared call's key. They leave faults to the checks.
+
+
+def split(x: Any) -> tuple[Any, Any]:
+    """Rows, and their scales."""
+    return (x[0], x[1]) if isinstance(x, (tuple, list)) and len(x) == 2 else (x, None)
+
+
+def length(tensor: Any) -> int:
+    try:
+        num_rows: int = tensor.shape[0]
+    except (AttributeError, IndexError, TypeError):
+        return -1
+    return num_rows
+
+
+def written_kind(tensor: Any) -> Hashable:
+    """Of a caller's statistics, which must be no broadcast view."""
+    try:
+        return tensor.shape, tensor.stride(), tensor.dtype, tensor.device
+    except (AttributeError, RuntimeError):
+        return "no dense tensor"
+
+
+def biases_in(bias: Any) -> Sequence[Any]:
+    return () if bias is None else bias if isinstance(bias, (tuple, list)) else (bias,)
+
+
+# ---- The checks
 
 
 class TensorChecks:
@@ -84,7 +106,6 @@ class TensorChecks:
 
     def __init__(self, device: torch.device | None) -> None:
         self._device = device
-        self.seen: list[Tensor] = []  # The caller's own tensors.
 
     def dispatched(self, x: object, num_tokens: int | str) -> Payload:
         if not isinstance(x, tuple | list):
@@ -101,7 +122,7 @@ class TensorChecks:
                 f"{rows.dtype}."
             )
         is_flat = isinstance(x[1], Tensor) and x[1].dim() == 1
-        scales = self._tensor("x[1]", x[1], (len(rows),) if is_flat else (len(rows), "scales"))
+        scales = self.tensor("x[1]", x[1], (len(rows),) if is_flat else (len(rows), "scales"))
         num_bytes = (1 if is_flat else scales.shape[1]) * scales.element_size()
         within_limit("the size of a token's scales in bytes", num_bytes, MAX_SCALE_BYTES)
         return Payload(rows, scales)
@@ -110,18 +131,18 @@ class TensorChecks:
         return self._rows("x", x, num_rows, SUMMED_TYPES)
 
     def biases(self, bias: object, num_tokens: int, rows: Tensor) -> list[Tensor]:
-        given = bias if isinstance(bias, tuple | list) else [bias]
+        given = biases_in(bias)
         if len(given) > 2:
             raise ArgumentError(f"bias must be one tensor or two, not {len(given)}.")
         shape = (num_tokens, rows.shape[1])
         return [
-            self._tensor("bias", tensor, shape, [rows.dtype])
+            self.tensor("bias", tensor, shape, [rows.dtype])
             for tensor in given
             if tensor is not None
         ]
 
     def expert_ids(self, topk_idx: object, num_tokens: int | str) -> Tensor:
-        ids = self._tensor("topk_idx", topk_idx, (num_tokens, "top-k"), INDEX_TYPES)
+        ids = self.tensor("topk_idx", topk_idx, (num_tokens, "top-k"), INDEX_TYPES)
         within_limit("the number of tokens", ids.shape[0], MAX_TOKENS)
         within_limit("top-k", ids.shape[1], MAX_TOPK)
         return ids
@@ -129,37 +150,40 @@ class TensorChecks:
     def weights(self, topk_weights: object, num_rows: int, topk: int | str | None) -> Tensor:
         """Without `topk`, one for each row."""
         shape = (num_rows,) if topk is None else (num_rows, topk)
-        weights = self._tensor("topk_weights", topk_weights, shape, WEIGHT_TYPES)
+        weights = self.tensor("topk_weights", topk_weights, shape, WEIGHT_TYPES)
         within_limit("top-k", weights.shape[1:].numel(), MAX_TOPK)
         return weights
 
     def marks(self, is_token_in_rank: object, num_tokens: int, num_ranks: int) -> Tensor:
         shape = (num_tokens, num_ranks)
-        return self._tensor("is_token_in_rank", is_token_in_rank, shape, _MARK_TYPES)
+        return self.tensor("is_token_in_rank", is_token_in_rank, shape, _MARK_TYPES)
 
     def expert_counts(self, per_expert: object, num_ranks: int) -> Tensor:
-        counts = self._tensor("num_tokens_per_expert", per_expert, ("experts",), INDEX_TYPES)
+        counts = self.tensor("num_tokens_per_expert", per_expert, ("experts",), INDEX_TYPES)
         expert_count(counts.shape[0], num_ranks)
         return counts
+
+    def stats(self, name: str, given: object, shape: tuple[int, ...]) -> None:
+        if given is not None:
+            check_writable(name, self.tensor(name, given, shape, INDEX_TYPES))
 
     def _rows(
         self, name: str, value: object, count: int | str, types: Collection[torch.dtype] | None
     ) -> Tensor:
-        rows = self._tensor(name, value, (count, "hidden"), types)
+        rows = self.tensor(name, value, (count, "hidden"), types)
         if isinstance(count, str):
             within_limit("the number of tokens", rows.shape[0], MAX_TOKENS)
         if within_limit("the hidden size", rows.shape[1], MAX_HIDDEN) == 0:
             raise ArgumentError(f"{name} has a hidden size of 0.")
         return rows
 
-    def _tensor(
+    def tensor(
         self, name: str, value: object, shape: Shape, types: Collection[torch.dtype] | None = None
     ) -> Tensor:
         tensor = tensor_on(self._device, name, value)
         check_shape(name, tensor.shape, shape)
         if types is not None:
             check_type(name, tensor.dtype, types)
-        self.seen.append(tensor)
         return tensor
 
 
@@ -189,36 +213,65 @@ def check_type(
         raise ArgumentError(f"{name} must be {accepted}{more}, not {actual}.")
 
 
-def is_dense(tensor: Tensor) -> bool:
-    """Contiguous, aligned for 16-byte loads, and outside autograd."""
-    return tensor.is_contiguous() and not (
-        tensor.data_ptr() % 16 or tensor.requires_grad or tensor.is_neg()
+def check_writable(name: str, tensor: Tensor) -> None:
+    if not tensor.is_contiguous() and any(
+        size > 1 and stride == 0 for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
+    ):
+        raise ArgumentError(f"{name} is written to, so it cannot be a broadcast view.")
+
+
+def describe(operation: str, checked: Payload, num_experts: int) -> tuple[Signature, Form]:
+    """Of a throughput call: what all ranks must agree on, and the types that a backend gets."""
+    rows, scales, ids, weights = types = list(field_types(checked))
+    assert rows is not None
+    types[3] = weights and weights._replace(dtype=torch.float32)
+    slots = ids or weights
+    signature = Signature(
+        operation,
+        "",
+        rows.shape[0],
+        rows.dtype,
+        0 if scales is None else math.prod(scales.shape),
+        scales and scales.dtype,
+        0 if slots is None else math.prod(slots.shape),
+        ids and ids.dtype,
+        weights and torch.float32,
+        num_experts,
     )
+    return signature, Form(types)
 
 
-def dense(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-    """Copies only if it must."""
-    if dtype is not None and tensor.dtype != dtype:
+# ---- What backends take
+
+
+def is_dense(tensor: Tensor) -> bool:
+    """Contiguous, and aligned for 16-byte loads."""
+    return tensor.is_contiguous() and not (tensor.data_ptr() % 16 or tensor.is_neg())
+
+
+def dense_request(request: Request) -> Request:
+    """The same object, if none of its tensors needs a copy."""
+    routes, given = request.routes, [*request[:4], *request.biases]
+    types = [None, None, None, torch.float32, *[None] * len(request.biases)]
+    if isinstance(routes, Routing):
+        given, types = [*given, *routes[:2]], [*types, torch.bool, torch.int32]
+    made = list(map(dense, given, types))
+    if all(map(operator.is_, made, given)):
+        return request
+    rows, scales, ids, weights, *rest = made
+    if isinstance(routes, Routing):
+        routes, rest = Routing(rest[0], rest[1], ids, routes.fixed_rows), []
+    return Request(rows, scales, ids, weights, routes, rest, *request[6:])
+
+
+def dense(tensor: Any, dtype: torch.dtype | None = None) -> Any:
+    """Copies only if it must. None stays None."""
+    if tensor is None:
+        return None
+    if dtype is not None and tensor.dtype is not dtype:
         return tensor.detach().to(dtype, memory_format=torch.contiguous_format)
     if is_dense(tensor):
         return tensor
-    if tensor.requires_grad:
-        return dense(tensor.detach())
     # Torch cannot copy every one-byte type.
-    bits = tensor.view(torch.uint8) if tensor.element_size() == 1 else tensor
-    copy = bits.clone(memory_format=torch.contiguous_format)
-    return copy if bits is tensor else copy.view(tensor.dtype)
-
-
-def dense_payload(
-    rows: Tensor,
-    scales: Tensor | None = None,
-    topk_idx: Tensor | None = None,
-    topk_weights: Tensor | None = None,
-) -> Payload:
-    return Payload(
-        dense(rows),
-        None if scales is None else dense(scales),
-        None if topk_idx is None else dense(topk_idx),
-        None if topk_weights is None else dense(topk_weights, torch.float32),
-    )
+    bits = tensor.detach().view(torch.uint8) if tensor.element_size() == 1 else tensor.detach()
+    return bits.clone(memory_format=torch.contiguous_format).view(tensor.dtype)

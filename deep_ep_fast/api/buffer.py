@@ -7,28 +7,58 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from deep_ep_reference import ArgumentError, CapacityError, Payload, Routing
+from deep_ep_reference import ArgumentError, CapacityError, Payload, Routing, Signature
 
+from ..cuda._native import kinds
+from ..interface import CACHED_DISPATCH, COMBINE, DISPATCH, Form, Request
+from ..routes import Routes
 from . import arguments
-from .arguments import dense, dense_payload, whole_number, within_limit
+from .arguments import TensorChecks, dense, length, whole_number, within_limit
+from .base import Options, PreviousEvent, Rows
+from .compiling import outside_compiled_code
 from .config import Config
 from .events import EventHandle, EventOverlap
 from .handle import Handle
 from .low_latency import LowLatencyMode
-from .member import Options, PreviousEvent, Rows, rows_of
-from .operation import Operation, Overlap
+from .operation import Operation, Prepared
 
 logger = logging.getLogger("deep_ep_fast")
 
 _SCRATCH_BYTES = 1 << 20
+_MAX_FIXED_ROWS = arguments.MAX_RANKS * arguments.MAX_TOKENS
 
 
+@outside_compiled_code
 class Buffer(LowLatencyMode):
     """Dispatches tokens to the ranks that hold their experts, and combines the results.
 
     All ranks build a group's first buffer together. Later ones are local and share its resources.
-    The sizes and network options are DeepEP's, and need no tuning: memory is taken as needed.
-    Only `num_rdma_bytes` with `low_latency_mode` reserves any, which spares the first call a wait.
+    There are R ranks and E experts, L on each rank. This rank has T tokens of H channels, each with
+    K top-k slots, and receives N rows.
+
+    Args:
+        group: A gloo or NCCL process group, or a wrapper around one. None, to use `comm`.
+        num_nvl_bytes: Only bounds `get_local_buffer_tensor`. Memory is taken as needed.
+        num_rdma_bytes: With `low_latency_mode`, reserves memory, to spare the first call a wait.
+        low_latency_mode: See `num_rdma_bytes`. Both modes work on any buffer.
+        num_qps_per_rank: No effect.
+        allow_nvlink_for_low_latency_mode: No effect.
+        allow_mnnvl: No effect.
+        use_fabric: No effect.
+        explicitly_destroy: No effect: `destroy` is always optional.
+        enable_shrink: The same as `on_timeout="mask"`.
+        comm: An mpi4py communicator, if `group` is None.
+        backend: `auto`, `fast`, `reference` or `check`. The same on all ranks.
+        timeout: The seconds that a call may wait for a peer.
+        on_timeout: `raise`, `fallback`, `mask` or `abort`. The same on all ranks.
+        node_id: Ranks with equal values form a node. By default, nodes are found by host.
+        startup_timeout: The seconds that building the group's first buffer may wait.
+
+    Raises:
+        ArgumentError: Some rank has a wrong argument or DEEP_EP_FAST_* variable.
+        RankMismatch: The ranks' settings differ.
+        PeerTimeout: Some rank has not built its first buffer in time.
+        BackendUnavailable: `fast` or `check` is demanded, and the fast path cannot start.
     """
 
     num_sms: ClassVar[int] = 20
@@ -51,6 +81,7 @@ class Buffer(LowLatencyMode):
         timeout: float | None = None,
         on_timeout: str | None = None,
         node_id: int | str | None = None,
+        startup_timeout: float | None = None,
     ) -> None:
         def read_sizes() -> int:
             self.num_nvl_bytes = whole_number("num_nvl_bytes", num_nvl_bytes, None)
@@ -60,7 +91,9 @@ class Buffer(LowLatencyMode):
         self.group = comm if group is None else group
         self.low_latency_mode, self.explicitly_destroy = low_latency_mode, explicitly_destroy
         self.enable_shrink = enable_shrink
-        options = Options(backend, timeout, on_timeout, node_id, bool(enable_shrink))
+        options = Options(
+            backend, timeout, startup_timeout, on_timeout, node_id, bool(enable_shrink)
+        )
         self._join(group, options, read_sizes, comm)
         self._scratch: dict[bool, Tensor] = {}
         if (allow_mnnvl or use_fabric) and len(self._session.topology.nodes) > 1 and self.rank == 0:
@@ -78,12 +111,35 @@ class Buffer(LowLatencyMode):
         async_finish: bool = False,
         allocate_on_comm_stream: bool = False,
     ) -> tuple[Tensor, Tensor | None, Tensor, Tensor, EventOverlap]:
-        """Tokens per rank, tokens per node, slots per expert, and `is_token_in_rank`. Local."""
-        overlap = Overlap(previous_event, async_finish, allocate_on_comm_stream)
-        with self._operation(None) as operation:
-            num_experts = arguments.expert_count(num_experts, self.group_size)
-            checks = operation.start(arguments.device_of(topk_idx), overlap)
-            layout = operation.layout(dense(checks.expert_ids(topk_idx, "tokens")), num_experts)
+        """Counts where this rank's tokens go. It involves no other rank.
+
+        Args:
+            topk_idx: int64 or int32 `[T, K]`: each slot's expert, or -1.
+            num_experts: E, a multiple of R.
+            previous_event: The call waits for this `EventOverlap`, and not for the current stream.
+            async_finish: Leaves waiting for the results to the caller, through `event`.
+            allocate_on_comm_stream: The results' memory then belongs to the communication stream.
+
+        Returns:
+            num_tokens_per_rank: int32 `[R]`.
+            num_tokens_per_rdma_rank: int32 `[nodes]`, or None on one node.
+            num_tokens_per_expert: int32 `[E]`.
+            is_token_in_rank: bool `[T, R]`.
+            event: An `EventOverlap`.
+
+        Raises:
+            ArgumentError: A wrong shape or type.
+            CapacityError: Too many tokens, slots or experts.
+        """
+        with Operation(self._session, self._policy, None) as operation:
+            operation.start(topk_idx, async_finish, previous_event, allocate_on_comm_stream)
+            num_tokens = length(topk_idx)
+            key = kinds(num_tokens, topk_idx), num_experts
+            if not operation.find(key, num_tokens, (topk_idx,)):
+                arguments.expert_count(num_experts, self.group_size)
+                TensorChecks(operation.device).expert_ids(topk_idx, "tokens")
+                operation.prepare(Signature("", ""), Form())
+            layout = operation.layout(dense(topk_idx), int(num_experts))
         return *layout, operation.event
 
     def dispatch(
@@ -103,56 +159,98 @@ class Buffer(LowLatencyMode):
         async_finish: bool = False,
         allocate_on_comm_stream: bool = False,
     ) -> tuple[Rows, Tensor | None, Tensor | None, list[int] | None, Handle | None, EventOverlap]:
-        """Send each token once to each rank in `is_token_in_rank`, or along `handle`'s routes.
+        """Sends each token once to each of its ranks. All ranks must call it.
 
-        Returns rows, local expert ids, weights, slots per local expert, a handle and an event.
-        The tokens per rank and per node are counted anew, so those two arguments are not read.
+        Args:
+            x: `[T, H]` in BF16, FP16, FP32 or a one-byte type. Or a pair: one-byte `[T, H]`, such
+                as FP8, and its scales `[T, S]` or `[T]` of any type.
+            handle: That of an earlier dispatch, whose routes only `x` then follows.
+            num_tokens_per_rank: Not read: the tokens are counted anew.
+            num_tokens_per_rdma_rank: Not read.
+            is_token_in_rank: bool `[T, R]`. This alone decides where rows go.
+            num_tokens_per_expert: int32 or int64 `[E]`.
+            topk_idx: int64 or int32 `[T, K]`, or None.
+            topk_weights: Floating-point `[T, K]`, or None.
+            expert_alignment: Each of the returned counts is rounded up to a multiple of this.
+            num_worst_tokens: If not 0, N is this, and the host does not wait for the counts.
+            config: A `Config` that bounds the SMs. By default, `Buffer.num_sms` does.
+            previous_event: The call waits for this `EventOverlap`, and not for the current stream.
+            async_finish: Leaves waiting for the results to the caller, through `event`.
+            allocate_on_comm_stream: The results' memory then belongs to the communication stream.
+
+        Returns:
+            recv_x: As `x`, with N rows, ordered by source rank and then by token.
+            recv_topk_idx: `[N, K]`: local expert ids, and -1 for other ranks' slots and in padding.
+            recv_topk_weights: float32 `[N, K]`, with 0 where the id is -1.
+            num_recv_tokens_per_expert_list: L counts, or none with `num_worst_tokens`.
+            handle: A `Handle` for `combine`. With `handle` given, this and the last three are None.
+            event: An `EventOverlap`.
+
+        Raises:
+            ArgumentError: Some rank has passed a wrong shape, type, expert id or handle.
+            CapacityError: Some rank has passed a limit, or has run out of memory.
+            RankMismatch: The ranks differ in their call, or in its shapes, types or handle.
+            PeerTimeout: Some rank has not taken part in time.
         """
-        overlap = Overlap(previous_event, async_finish, allocate_on_comm_stream)
+        first, scales = arguments.split(x)
         if handle is not None:
-            has_slots = topk_idx is not None or topk_weights is not None
-            return self._cached_dispatch(x, handle, has_slots, config, overlap)
+            with Operation(self._session, self._policy, CACHED_DISPATCH) as operation:
+                operation.start(first, async_finish, previous_event, allocate_on_comm_stream)
+                if topk_idx is not None or topk_weights is not None:
+                    raise ArgumentError(
+                        "with a handle only rows travel. Omit topk_idx and topk_weights."
+                    )
+                routes = _routes_of(handle)
+                num_tokens = routes.num_tokens
+                key: Any = (
+                    kinds(num_tokens, first, scales),
+                    first is x,
+                    routes.layout,
+                    config,
+                    Buffer.num_sms,
+                )
+                if (prepared := operation.find(key, 0, (first, scales))) is None:
+                    arguments.check_group(routes.layout.topology, self._session.topology)
+                    payload = TensorChecks(operation.device).dispatched(x, num_tokens)
+                    prepared = _prepare(operation, CACHED_DISPATCH, payload, config)
+                request = Request(first, scales, None, None, operation.adopt(routes))
+                result = operation.run(prepared, request)
+            self._backend = operation.ran_on
+            rows: Any = result.rows if scales is None else result[:2]
+            return rows, None, None, None, None, operation.event
 
-        with self._operation("dispatch", syncs=not _is_positive(num_worst_tokens)) as operation:
-            checks = operation.start(arguments.device_of(x), overlap)
+        syncs = not _is_positive(num_worst_tokens)
+        with Operation(self._session, self._policy, DISPATCH, syncs) as operation:
+            operation.start(first, async_finish, previous_event, allocate_on_comm_stream)
             alignment = whole_number("expert_alignment", expert_alignment, 1)
             fixed_rows = whole_number("num_worst_tokens", num_worst_tokens, 0)
-            within_limit("num_worst_tokens", fixed_rows, arguments.MAX_RANKS * arguments.MAX_TOKENS)
-            rows, scales, _, _ = checks.dispatched(x, "tokens")
-            num_tokens = rows.shape[0]
-            marks = checks.marks(is_token_in_rank, num_tokens, self.group_size)
-            per_expert = checks.expert_counts(num_tokens_per_expert, self.group_size)
-            ids = None if topk_idx is None else checks.expert_ids(topk_idx, num_tokens)
-            weights = None
-            if topk_weights is not None:
-                topk = "top-k" if ids is None else ids.shape[1]
-                weights = checks.weights(topk_weights, num_tokens, topk)
-
-            payload = dense_payload(rows, scales, ids, weights)
-            marks, per_expert = dense(marks, torch.bool), dense(per_expert, torch.int32)
-            self._declare(operation, payload, config, per_expert.shape[0])
-            routing = Routing(marks, per_expert, payload.topk_idx, fixed_rows)
-            plan, counts, received = operation.dispatch(routing, payload)
+            within_limit("num_worst_tokens", fixed_rows, _MAX_FIXED_ROWS)
+            in_rank, per_expert, num_tokens = is_token_in_rank, num_tokens_per_expert, length(first)
+            inputs = first, scales, topk_idx, topk_weights, in_rank, per_expert
+            tensors = kinds(num_tokens, *inputs[:5]), kinds(0, per_expert), length(per_expert)
+            key = tensors, first is x, syncs, config, Buffer.num_sms
+            if (prepared := operation.find(key, num_tokens, inputs)) is None:
+                checks = TensorChecks(operation.device)
+                payload = checks.dispatched(x, "tokens")
+                checks.marks(in_rank, num_tokens, self.group_size)
+                checks.expert_counts(per_expert, self.group_size)
+                if topk_idx is not None:
+                    checks.expert_ids(topk_idx, num_tokens)
+                if topk_weights is not None:
+                    topk = "top-k" if topk_idx is None else topk_idx.shape[1]
+                    checks.weights(topk_weights, num_tokens, topk)
+                payload = payload._replace(topk_idx=topk_idx, topk_weights=topk_weights)
+                prepared = _prepare(operation, DISPATCH, payload, config, length(per_expert))
+            routing = Routing._make((in_rank, per_expert, topk_idx, fixed_rows))
+            result = operation.run(
+                prepared, Request(first, scales, topk_idx, topk_weights, routing)
+            )
         self._backend = operation.ran_on
-        counts = [count + -count % alignment for count in counts]
-        ids, weights = received.topk_idx, received.topk_weights
-        return rows_of(received), ids, weights, counts, Handle(plan), operation.event
-
-    def _cached_dispatch(
-        self, x: Rows, handle: Handle, has_slots: bool, config: Config | None, overlap: Overlap
-    ) -> tuple[Rows, None, None, None, None, EventOverlap]:
-        with self._operation("cached dispatch") as operation:
-            checks = operation.start(arguments.device_of(x), overlap)
-            if has_slots:
-                raise ArgumentError(
-                    "with a handle only rows travel. Omit topk_idx and topk_weights."
-                )
-            plan = arguments.plan_of(handle, self._session.topology)
-            payload = dense_payload(*checks.dispatched(x, plan.send_index.shape[0]))
-            self._declare(operation, payload, config)
-            received = operation.scatter(operation.adopt(plan, payload.rows.device), payload)
-        self._backend = operation.ran_on
-        return rows_of(received), None, None, None, None, operation.event
+        rows, scales, ids, weights, routes, counts = result[:6]
+        if alignment != 1:
+            counts = [count + -count % alignment for count in counts]
+        rows = rows if scales is None else (rows, scales)
+        return rows, ids, weights, counts, Handle(routes), operation.event
 
     def combine(
         self,
@@ -165,24 +263,52 @@ class Buffer(LowLatencyMode):
         async_finish: bool = False,
         allocate_on_comm_stream: bool = False,
     ) -> tuple[Tensor, Tensor | None, EventOverlap]:
-        """Sum, for each token, the biases and then its rows in rank order.
+        """Sums for each token its biases, and then its rows in rank order. All ranks must call it.
 
-        `topk_weights` are summed alike. They are not applied to the rows.
+        Args:
+            x: `[N, H]` in BF16, FP16 or FP32, in the order of the dispatch's rows.
+            handle: The dispatch's.
+            topk_weights: Floating-point `[N, K]`, or None. They are summed, and not applied to `x`.
+            bias: One tensor `[T, H]` of the type of `x`, two of them, or None.
+            config: A `Config` that bounds the SMs. By default, `Buffer.num_sms` does.
+            previous_event: The call waits for this `EventOverlap`, and not for the current stream.
+            async_finish: Leaves waiting for the results to the caller, through `event`.
+            allocate_on_comm_stream: The results' memory then belongs to the communication stream.
+
+        Returns:
+            combined_x: `[T, H]`, summed in float32 and rounded to the type of `x`.
+            combined_topk_weights: float32 `[T, K]`, or None.
+            event: An `EventOverlap`.
+
+        Raises:
+            ArgumentError: Some rank has passed a wrong shape, type, expert id or handle.
+            CapacityError: Some rank has passed a limit, or has run out of memory.
+            RankMismatch: The ranks differ in their call, or in its shapes, types or handle.
+            PeerTimeout: Some rank has not taken part in time.
         """
-        overlap = Overlap(previous_event, async_finish, allocate_on_comm_stream)
-        with self._operation("combine") as operation:
-            checks = operation.start(arguments.device_of(x), overlap)
-            plan = arguments.plan_of(handle, self._session.topology)
-            rows = checks.summed(x, plan.num_rows)
-            biases = checks.biases(bias, plan.send_index.shape[0], rows)
-            weights = None
-            if topk_weights is not None:
-                weights = checks.weights(topk_weights, plan.num_rows, "top-k")
-            payload, biases = dense_payload(rows, topk_weights=weights), list(map(dense, biases))
-            self._declare(operation, payload, config)
-            combined = operation.gather(operation.adopt(plan, rows.device), payload, biases)
+        with Operation(self._session, self._policy, COMBINE) as operation:
+            operation.start(x, async_finish, previous_event, allocate_on_comm_stream)
+            routes, biases = _routes_of(handle), arguments.biases_in(bias)
+            num_rows, num_tokens = routes.num_rows, routes.num_tokens
+            tensors = (
+                kinds(num_rows, x, topk_weights),
+                kinds(num_tokens, *biases) if biases else None,
+            )
+            key = tensors, routes.layout, config, Buffer.num_sms
+            if (prepared := operation.find(key, 0, (x, topk_weights, *biases))) is None:
+                arguments.check_group(routes.layout.topology, self._session.topology)
+                checks = TensorChecks(operation.device)
+                checks.biases(bias, num_tokens, checks.summed(x, num_rows))
+                if topk_weights is not None:
+                    checks.weights(topk_weights, num_rows, "top-k")
+                prepared = _prepare(
+                    operation, COMBINE, Payload(x, topk_weights=topk_weights), config
+                )
+            biases = biases and [one for one in biases if one is not None]
+            request = Request(x, None, None, topk_weights, operation.adopt(routes), biases)
+            result = operation.run(prepared, request)
         self._backend = operation.ran_on
-        return combined.rows, combined.topk_weights, operation.event
+        return result.rows, result.topk_weights, operation.event
 
     internode_dispatch = dispatch
     internode_combine = combine
@@ -194,9 +320,19 @@ class Buffer(LowLatencyMode):
         offset: int = 0,
         use_rdma_buffer: bool = False,
     ) -> Tensor:
-        """Scratch memory that no operation uses, from element `offset` on.
+        """Scratch memory that no call uses. It holds 1 MiB, and grows for a `size` that needs more.
 
-        It holds 1 MiB, and grows for a `size` that needs more; older views then keep their memory.
+        Args:
+            dtype: That of the result.
+            size: Its shape. By default it is flat, and reaches to the end of the memory.
+            offset: Its first element.
+            use_rdma_buffer: Takes the other of two such memories.
+
+        Returns:
+            A view. After the memory has grown, older views keep their own.
+
+        Raises:
+            CapacityError: It would pass both 1 MiB and `num_nvl_bytes`, or `num_rdma_bytes`.
         """
         start = whole_number("offset", offset, 0) * dtype.itemsize
         end = start + (0 if size is None else torch.Size(size).numel() * dtype.itemsize)
@@ -217,15 +353,25 @@ class Buffer(LowLatencyMode):
 
     @staticmethod
     def set_num_sms(new_num_sms: int) -> None:
-        """The most SMs that a call without a `config` may use."""
+        """Sets the most SMs that a call without a `config` may use, for all buffers.
+
+        Args:
+            new_num_sms: At least 1. Ranks may differ.
+        """
         Buffer.num_sms = whole_number("num_sms", new_num_sms, 1)
 
     @staticmethod
     def capture() -> EventOverlap:
+        """Marks the work that the current stream holds now, for a call's `previous_event`."""
         return EventOverlap(EventHandle())
 
     @staticmethod
     def get_dispatch_config(num_ranks: int) -> Config:
+        """A `Config` with `Buffer.num_sms`.
+
+        Args:
+            num_ranks: No effect.
+        """
         return Config(Buffer.num_sms)
 
     get_combine_config = get_dispatch_config
@@ -235,18 +381,26 @@ class Buffer(LowLatencyMode):
         """Whether FP8 rows can be dispatched, which they can on every GPU and on the CPU."""
         return True
 
-    # ---- Internals
 
-    def _declare(
-        self, operation: Operation, payload: Payload, config: object, num_experts: int = 0
-    ) -> None:
-        if config is None:
-            num_sms, staged_rows = whole_number("Buffer.num_sms", Buffer.num_sms, 1), 0
-        elif isinstance(config, Config):
-            num_sms, staged_rows = config.num_sms, max(config.num_max_nvl_chunked_recv_tokens, 0)
-        else:
-            raise ArgumentError(f"config must be a Config, not {type(config).__name__}.")
-        operation.declare(payload, num_experts, num_sms, staged_rows)
+def _routes_of(handle: object) -> Routes:
+    if not isinstance(handle, Handle):
+        raise ArgumentError(f"handle must be what dispatch returned, not {type(handle).__name__}.")
+    return handle._routes
+
+
+def _prepare(
+    operation: Operation, name: str, checked: Payload, config: object, num_experts: int = 0
+) -> Prepared:
+    if config is None:
+        num_sms, staged_rows = whole_number("Buffer.num_sms", Buffer.num_sms, 1), 0
+    elif isinstance(config, Config):
+        # As in DeepEP, the chunk is that of each channel, and two SMs make a channel.
+        num_sms, chunk = config.num_sms, max(config.num_max_nvl_chunked_recv_tokens, 0)
+        staged_rows = chunk * max(num_sms // 2, 1)
+    else:
+        raise ArgumentError(f"config must be a Config, not {type(config).__name__}.")
+    signature, form = arguments.describe(name, checked, num_experts)
+    return operation.prepare(signature, form, num_sms=num_sms, max_staged_rows=staged_rows)
 
 
 def _is_positive(value: object) -> bool:

@@ -8,9 +8,15 @@ from .arguments import whole_number
 
 @dataclass(frozen=True)
 class Config:
-    """`num_sms` is an upper bound that is kept. The rest are hints, and never change a result.
+    """Tunes a `Buffer`'s dispatch or combine. No value changes a result.
 
-    `num_max_nvl_chunked_recv_tokens` bounds the rows that are staged between two ranks.
+    Args:
+        num_sms: The most SMs that the call uses.
+        num_max_nvl_chunked_send_tokens: No effect.
+        num_max_nvl_chunked_recv_tokens: The most rows that are staged between two ranks of a node,
+            for each two SMs.
+        num_max_rdma_chunked_send_tokens: No effect.
+        num_max_rdma_chunked_recv_tokens: No effect.
     """
 
     num_sms: int = 20
@@ -25,8 +31,9 @@ class Config:
             object.__setattr__(self, name, whole_number(name, value, smallest))
 
     def get_nvl_buffer_size_hint(self, hidden_bytes: int, num_ranks: int) -> int:
-        """The staging that a rank reserves, whatever the row size."""
+        """The bytes of staging that each of `num_ranks` ranks reserves, whatever `hidden_bytes`."""
         return whole_number("num_ranks", num_ranks, 1) * staging_bytes_per_peer(num_ranks)
 
     def get_rdma_buffer_size_hint(self, hidden_bytes: int, num_ranks: int) -> int:
+        """Always 0, since memory between nodes is taken as needed."""
         return 0

@@ -12,34 +12,66 @@ from deep_ep_reference import (
     COMPACT_DISPATCH,
     EXPANDED_DISPATCH,
     ArgumentError,
+    CallerStats,
     CapacityError,
+    ElasticForm,
     Payload,
     RowStyle,
-    SlotForm,
-    SlotPlan,
     Sums,
 )
 
 from .. import settings
+from ..cuda._native import kinds
 from ..cuda.geometry import staging_bytes_per_peer
+from ..interface import NO_STATS, Request
+from ..routes import Routes
 from . import arguments
-from .arguments import dense, dense_payload, whole_number, within_limit
+from .arguments import TensorChecks, length, whole_number, within_limit
+from .base import BufferBase, Options, PreviousEvent, Rows, process_group
+from .compiling import outside_compiled_code
 from .elastic_handle import EPHandle
 from .events import EventHandle, EventOverlap
-from .low_latency_checks import received_tally
-from .member import Member, Options, PreviousEvent, Rows, process_group, rows_of
-from .operation import Operation, Overlap
+from .operation import Operation, Prepared
 
 _OVERLAPPING_SMS, _EXCLUSIVE_SMS = 20, 64
 _MAX_ROWS = (1 << 31) - 1
 _MAX_RETURNED_ROWS = (1 << 21) - 1  # They travel as the tokens of a dispatch.
+_COMBINE = Sums.BY_NODE.value
+_STATS = "cumulative_local_expert_recv_stats"
 
 
-class ElasticBuffer(Member):
+@outside_compiled_code
+class ElasticBuffer(BufferBase):
     """Routes tokens by their expert ids alone, and can give each expert its rows side by side.
 
     All ranks build a group's first buffer together. Later ones, of either class, are local.
-    The sizes and network options need no tuning, and results are always deterministic.
+    There are R ranks and E experts, L on each rank. This rank has T tokens of H channels, at most
+    M, each with K top-k slots. A dispatch gives it N rows: one for each token that it receives
+    (*compact*), or one for each slot, grouped by expert (*expanded*).
+
+    Args:
+        group: A gloo or NCCL process group, or a wrapper around one.
+        num_bytes, num_cpu_bytes, hidden, num_topk, use_fp8_dispatch: No effect. Memory is taken as
+            needed.
+        num_max_tokens_per_rank: The default M. With 0, a call with a host sync has no limit.
+        deterministic: No effect: results are always deterministic.
+        allow_hybrid_mode: Lets a combine sum within each node first.
+        allow_multiple_reduction: Lets it round partial sums. Otherwise each row travels back on its
+            own, and is added only on the token's rank.
+        prefer_overlap_with_compute: A call without `num_sms` then uses 20 SMs, and otherwise 64.
+        sl_idx, num_allocated_qps, explicitly_destroy: No effect.
+        num_cpu_timeout_secs, num_gpu_timeout_secs: The smaller is the default `timeout`.
+        backend: `auto`, `fast`, `reference` or `check`. The same on all ranks.
+        timeout: The seconds that a call may wait for a peer.
+        on_timeout: `raise`, `fallback`, `mask` or `abort`. The same on all ranks.
+        node_id: Ranks with equal values form a node. By default, nodes are found by host.
+        startup_timeout: The seconds that building the group's first buffer may wait.
+
+    Raises:
+        ArgumentError: Some rank has a wrong argument or DEEP_EP_FAST_* variable.
+        RankMismatch: The ranks' settings differ.
+        PeerTimeout: Some rank has not built its first buffer in time.
+        BackendUnavailable: `fast` or `check` is demanded, and the fast path cannot start.
     """
 
     def __init__(
@@ -65,6 +97,7 @@ class ElasticBuffer(Member):
         timeout: float | None = None,
         on_timeout: str | None = None,
         node_id: int | str | None = None,
+        startup_timeout: float | None = None,
     ) -> None:
         def read_sizes() -> int:
             hint = self.get_buffer_size_hint(group, num_max_tokens_per_rank, hidden)
@@ -89,7 +122,9 @@ class ElasticBuffer(Member):
         self.num_cpu_timeout_secs = num_cpu_timeout_secs
         self.num_gpu_timeout_secs = num_gpu_timeout_secs
         self.explicitly_destroy = explicitly_destroy
-        options = Options(backend, timeout, on_timeout, node_id, default_timeout=default_timeout)
+        options = Options(
+            backend, timeout, startup_timeout, on_timeout, node_id, default_timeout=default_timeout
+        )
         self._join(group, options, read_sizes)
 
         topology = self._session.topology
@@ -126,57 +161,108 @@ class ElasticBuffer(Member):
         do_expand: bool = False,
         do_zero_padding: bool = False,
         use_tma_aligned_col_major_sf: bool = False,
+        *,
+        max_rows: int | None = None,
     ) -> tuple[Rows, Tensor | None, Tensor | None, EPHandle, EventOverlap]:
-        """Send each token once to each rank that has one of its experts, or along `handle`.
+        """Sends each token once to each rank with one of its experts. All ranks must call it.
 
-        Returns rows, local expert ids, weights, a handle and an event. There is a row for each
-        token, or with `do_expand` one for each slot, grouped by expert.
+        Args:
+            x: `[T, H]` in BF16, FP16, FP32 or a one-byte type. Or a pair: one-byte `[T, H]`, such
+                as FP8, and its scales `[T, S]` or `[T]` of any type.
+            topk_idx: int64 or int32 `[T, K]`: each slot's expert, or -1. None with a `handle`.
+            topk_weights: Floating-point `[T, K]`, or None.
+            cumulative_local_expert_recv_stats: int32 or int64 `[L]`. The counts are added to it.
+            num_experts: E, a multiple of R.
+            num_max_tokens_per_rank: M. Without a host sync, the same on all ranks.
+            expert_alignment: Each expert's rows begin at a multiple of this.
+            num_sms: The most SMs that work with peers. 0 leaves the choice to the buffer, or to the
+                handle. Local steps use all SMs, unless the call is asynchronous or has an event.
+            num_qps: No effect.
+            previous_event: The call waits for this event, and not for the current stream.
+            previous_event_before_epilogue: It waits for this one too.
+            async_with_compute_stream: Leaves the wait for the results to the caller's `event`.
+            allocate_on_comm_stream: The results' memory then belongs to the communication stream.
+            handle: That of an earlier dispatch, whose routes and layout this one then follows.
+            do_handle_copy: Whether the handle's `topk_idx` is a copy.
+            do_cpu_sync: By default the host waits for the counts, and N is exact. With False, N is
+                the most that can arrive, and the call can be captured in a CUDA graph.
+            do_expand: Gives the expanded layout. A token may then name an expert only once.
+            do_zero_padding: Zeroes the rows that align the experts.
+            use_tma_aligned_col_major_sf: Makes the scales column-major, with N rounded up to 4.
+            max_rows: The row budget of an expanded dispatch: N is this, and the host does not wait.
+                Rows that would lie past it are dropped, and `handle.overflowed` tells of them.
+
+        Returns:
+            recv_x: As `x`, with N rows, ordered by any expert, then source rank, then token.
+            recv_topk_idx: `[N, K]`: local expert ids, and -1 for others. None if expanded.
+            recv_topk_weights: float32 `[N, K]`, or `[N]` if expanded. None if none were given.
+            handle: An `EPHandle` for `combine`.
+            event: An `EventOverlap`.
+
+        Raises:
+            ArgumentError: Some rank has passed a wrong shape, type, expert id or handle.
+            CapacityError: Some rank has passed a limit, or has run out of memory.
+            RankMismatch: The ranks differ in their call, or in its shapes, types or handle.
+            PeerTimeout: Some rank has not taken part in time.
         """
-        overlap = Overlap(
-            previous_event,
-            async_with_compute_stream,
-            allocate_on_comm_stream,
-            previous_event_before_epilogue,
-        )
-        style = RowStyle(bool(do_zero_padding), bool(use_tma_aligned_col_major_sf))
-        if handle is not None:
-            with self._operation(CACHED_ELASTIC_DISPATCH) as operation:
-                checks = operation.start(arguments.device_of(x), overlap)
-                routes = self._routes_of(handle)
-                _check_repeat(routes.form, topk_idx, num_experts, expert_alignment, do_expand)
-                rows, scales, _, weights = checks.dispatched(x, routes.sent_ids.shape[0])
-                if topk_weights is not None:
-                    weights = checks.weights(topk_weights, *routes.sent_ids.shape)
-                payload = dense_payload(rows, scales, None, weights)
-                self._declare(operation, payload, routes.form, num_sms or handle._asked_sms)
-                routes = operation.adopt(routes, payload.rows.device)
-                received = operation.scatter_slots(routes, payload, style)
-        else:
-            syncs = do_cpu_sync is None or bool(do_cpu_sync)
-            name = EXPANDED_DISPATCH if do_expand else COMPACT_DISPATCH
-            with self._operation(name, syncs) as operation:
-                checks = operation.start(arguments.device_of(x), overlap)
-                rows, scales, _, weights = checks.dispatched(x, "tokens")
-                ids = checks.expert_ids(topk_idx, rows.shape[0])
-                if topk_weights is not None:
-                    weights = checks.weights(topk_weights, *ids.shape)
-                form = self._form(
-                    ids, num_experts, num_max_tokens_per_rank, expert_alignment, syncs, do_expand
+        (first, scales), ids, weights = arguments.split(x), topk_idx, topk_weights
+        syncs = handle is None and (max_rows is None if do_cpu_sync is None else bool(do_cpu_sync))
+        name = EXPANDED_DISPATCH if do_expand else COMPACT_DISPATCH
+        name = name if handle is None else CACHED_ELASTIC_DISPATCH
+        with Operation(self._session, self._policy, name, syncs) as operation:
+            operation.start(
+                first,
+                async_with_compute_stream,
+                previous_event,
+                allocate_on_comm_stream,
+                previous_event_before_epilogue,
+            )
+            counted, routes, max_tokens = None, None, 0
+            if handle is None:
+                counted, num_tokens = cumulative_local_expert_recv_stats, length(first)
+                max_tokens = self._max_tokens(num_max_tokens_per_rank, num_tokens, syncs)
+                # With a host sync M sizes nothing, so it may change from call to call.
+                way: object = -1 if syncs else max_tokens, self.allow_hybrid_mode
+            else:
+                routes, num_sms = _routes_of(handle), num_sms or handle._asked_sms
+                num_tokens, way = routes.num_tokens, routes.layout
+            key = (
+                kinds(num_tokens, first, scales, ids, weights),
+                counted is not None and arguments.written_kind(counted),
+                (first is x, way, num_sms, self.prefer_overlap_with_compute),
+                options := (num_experts, expert_alignment, do_expand, max_rows),
+                style := (do_zero_padding, use_tma_aligned_col_major_sf),
+            )
+            inputs = first, scales, ids, weights, counted
+            if (prepared := operation.find(key, max_tokens, inputs)) is None:
+                checks = TensorChecks(operation.device)
+                if routes is None:
+                    payload = checks.dispatched(x, "tokens")
+                    form = self._form(
+                        checks.expert_ids(ids, num_tokens), max_tokens, syncs, *options
+                    )
+                    checks.stats(_STATS, counted, (form.num_experts // self.num_ranks,))
+                else:
+                    form = self._form_of(routes)
+                    _check_repeat(form, ids, *options)
+                    payload = checks.dispatched(x, num_tokens)
+                if weights is not None:
+                    checks.weights(weights, num_tokens, form.topk)
+                payload = payload._replace(topk_idx=ids, topk_weights=weights)
+                prepared = self._prepare(
+                    operation, name, payload, form, num_sms, RowStyle(*map(bool, style))
                 )
-                tally = received_tally(
-                    rows.device,
-                    cumulative_local_expert_recv_stats,
-                    form.num_experts // self.num_ranks,
-                )
-                if tally is not None:
-                    checks.seen.append(tally)
-                payload = dense_payload(rows, scales, ids, weights)
-                used_sms = self._declare(operation, payload, form, num_sms)
-                delivery = operation.dispatch_slots(form, payload, style, tally)
-            received = delivery.received
-            handle = EPHandle(delivery, None if do_handle_copy else topk_idx, used_sms, num_sms)
+            routes = routes and operation.adopt(routes)
+            stats = NO_STATS if counted is None else CallerStats(counted)
+            request = Request(first, scales, ids, weights, routes, (), stats, max_tokens)
+            result = operation.run(prepared, request)
         self._backend = operation.ran_on
-        return rows_of(received), received.topk_idx, received.topk_weights, handle, operation.event
+        if handle is None:
+            handle = EPHandle(
+                result, None if do_handle_copy else ids, prepared.call.num_sms, num_sms
+            )
+        rows, scales, ids, weights = result[:4]
+        return rows if scales is None else (rows, scales), ids, weights, handle, operation.event
 
     def combine(
         self,
@@ -191,39 +277,79 @@ class ElasticBuffer(Member):
         async_with_compute_stream: bool = False,
         allocate_on_comm_stream: bool = False,
     ) -> tuple[Tensor, Tensor | None, EventOverlap]:
-        """Sum, for each token, the biases and then its rows in the order of its slots.
+        """Sums each token's biases, and then its rows in slot order. All ranks must call it.
 
-        `topk_weights` are summed alike. They are not applied to the rows.
+        Args:
+            x: `[N, H]` in BF16, FP16 or FP32, in the order of the dispatch's rows.
+            handle: The dispatch's.
+            topk_weights: Floating-point `[N, K]`, or `[N]` if expanded; or None. They are not
+                applied to `x`.
+            bias: One tensor `[T, H]` of the type of `x`, two of them, or None.
+            num_sms: The most SMs that work with peers. 0 leaves the choice to the buffer, or to the
+                handle. Local steps use all SMs, unless the call is asynchronous or has an event.
+            num_qps: No effect.
+            previous_event: The call waits for this event, and not for the current stream.
+            previous_event_before_epilogue: It waits for this one too.
+            async_with_compute_stream: Leaves the wait for the results to the caller's `event`.
+            allocate_on_comm_stream: The results' memory then belongs to the communication stream.
+
+        Returns:
+            combined_x: `[T, H]`, summed in float32 and rounded to the type of `x`.
+            combined_topk_weights: float32 `[T, K]`: each slot's weight from the rank that owns the
+                slot, and 0 for an empty slot. None if none were given.
+            event: An `EventOverlap`.
+
+        Raises:
+            ArgumentError: Some rank has passed a wrong shape, type, expert id or handle.
+            CapacityError: Some rank has passed a limit, or has run out of memory.
+            RankMismatch: The ranks differ in their call, or in its shapes, types or handle.
+            PeerTimeout: Some rank has not taken part in time.
         """
-        overlap = Overlap(
-            previous_event,
-            async_with_compute_stream,
-            allocate_on_comm_stream,
-            previous_event_before_epilogue,
-        )
-        with self._operation(Sums.BY_NODE.value) as operation:
-            checks = operation.start(arguments.device_of(x), overlap)
-            routes = self._routes_of(handle)
-            form, rows = routes.form, checks.summed(x, routes.num_rows)
-            biases, weights = checks.biases(bias, routes.sent_ids.shape[0], rows), None
-            if topk_weights is not None:
-                width = None if form.is_expanded else form.topk
-                weights = checks.weights(topk_weights, routes.num_rows, width)
-            sums = self._sums(routes)
-            payload, biases = dense_payload(rows, topk_weights=weights), list(map(dense, biases))
-            self._declare(operation, payload, form, num_sms or handle._asked_sms, sums)
-            combined = operation.gather_slots(operation.adopt(routes, rows.device), payload, biases)
+        with Operation(self._session, self._policy, _COMBINE) as operation:
+            operation.start(
+                x,
+                async_with_compute_stream,
+                previous_event,
+                allocate_on_comm_stream,
+                previous_event_before_epilogue,
+            )
+            routes, biases = _routes_of(handle), arguments.biases_in(bias)
+            num_rows, num_tokens = routes.num_rows, routes.num_tokens
+            num_sms, sums = num_sms or handle._asked_sms, self._sums(routes)
+            key = (
+                kinds(num_rows, x, topk_weights),
+                kinds(num_tokens, *biases) if biases else None,
+                (routes.layout, sums, num_sms, self.prefer_overlap_with_compute),
+            )
+            if (prepared := operation.find(key, 0, (x, topk_weights, *biases))) is None:
+                form, checks = self._form_of(routes), TensorChecks(operation.device)
+                checks.biases(bias, num_tokens, checks.summed(x, num_rows))
+                if topk_weights is not None:
+                    checks.weights(topk_weights, num_rows, None if form.is_expanded else form.topk)
+                payload = Payload(x, topk_weights=topk_weights)
+                prepared = self._prepare(operation, sums, payload, form, num_sms, RowStyle())
+            biases = biases and [one for one in biases if one is not None]
+            request = Request(x, None, None, topk_weights, operation.adopt(routes), biases)
+            result = operation.run(prepared, request)
         self._backend = operation.ran_on
-        return combined.rows, combined.topk_weights, operation.event
+        return result.rows, result.topk_weights, operation.event
 
     def barrier(
         self, use_comm_stream: bool = True, with_cpu_sync: bool = False, sequential: bool = True
     ) -> None:
-        """The current stream waits until all ranks' have got here. The host may wait too."""
+        """Makes the current stream wait until all ranks' have got here. All ranks must call it.
+
+        Args:
+            use_comm_stream: No effect.
+            with_cpu_sync: The host waits too.
+            sequential: No effect.
+
+        Raises:
+            PeerTimeout: Some rank has not called it in time.
+        """
         fast = self._session.fast_for(self._policy)
-        with self._operation(BARRIER, bool(with_cpu_sync)) as operation:
-            device = torch.device("cpu") if fast is None else fast.device
-            operation.start(device, Overlap(None, False, False))
+        with Operation(self._session, self._policy, BARRIER, bool(with_cpu_sync)) as operation:
+            operation.start(torch.device("cpu") if fast is None else fast.device)
             operation.barrier()
 
     # ---- Helpers
@@ -238,98 +364,126 @@ class ElasticBuffer(Member):
         allow_hybrid_mode: bool = True,
         allow_multiple_reduction: bool = True,
     ) -> int:
-        """The staging that a rank reserves within a node, whatever the shapes."""
+        """The bytes of staging that a rank reserves within a node.
+
+        Args:
+            group: Only its size counts. The other arguments have no effect.
+        """
         num_ranks = process_group(group).size()
         return num_ranks * staging_bytes_per_peer(num_ranks)
 
     @staticmethod
     def capture() -> EventHandle:
+        """Marks the work that the current stream holds now, for a call's `previous_event`."""
         return EventHandle()
 
     def get_theoretical_num_sms(self, num_experts: int, num_topk: int, *_: Any, **__: Any) -> int:
-        """What a call without `num_sms` uses, unless it is small and has no host sync."""
+        """The SMs of a call without `num_sms`, unless it is small. No argument has an effect."""
         return _OVERLAPPING_SMS if self.prefer_overlap_with_compute else _EXCLUSIVE_SMS
 
     def get_theoretical_num_qps(self, num_sms: int) -> int:
-        """No call depends on it."""
+        """Always 1, whatever `num_sms`, since no call depends on a number of queue pairs."""
         return 1
 
     def get_physical_domain_size(self) -> tuple[int, int]:
-        """The nodes, and the ranks of this one."""
+        """The number of nodes, and of ranks on this one."""
         return self.num_rdma_ranks, self.num_nvlink_ranks
 
     def get_logical_domain_size(self) -> tuple[int, int]:
+        """As `get_physical_domain_size`, but without `allow_hybrid_mode` one node of all ranks."""
         return self.num_scaleout_ranks, self.num_scaleup_ranks
 
     # ---- Internals
 
-    def _form(
-        self,
-        ids: Tensor,
-        num_experts: object,
-        max_tokens: object,
-        alignment: object,
-        syncs: bool,
-        do_expand: bool,
-    ) -> SlotForm:
-        num_tokens, topk = ids.shape
-        limit = self.num_max_tokens_per_rank if max_tokens is None else _token_limit(max_tokens)
+    def _max_tokens(self, given: object, num_tokens: int, syncs: bool) -> int:
+        limit = self.num_max_tokens_per_rank if given is None else given
+        if type(limit) is not int or not 0 <= limit <= arguments.MAX_TOKENS:
+            limit = _token_limit(limit)
         if limit == 0 and syncs:
-            limit = num_tokens
+            return num_tokens
         if num_tokens > limit:
+            within_limit("the number of tokens", num_tokens, arguments.MAX_TOKENS)
             raise CapacityError(
                 f"x has {num_tokens} tokens, but num_max_tokens_per_rank is {limit}. Raise it, on "
                 "all ranks if there is no host sync, or split the batch."
             )
-        form = SlotForm(
+        return limit
+
+    def _form(
+        self,
+        ids: Tensor,
+        max_tokens: int,
+        syncs: bool,
+        num_experts: object,
+        alignment: object,
+        do_expand: bool,
+        max_rows: object,
+    ) -> ElasticForm:
+        if max_rows is not None and (syncs or not do_expand):
+            raise ArgumentError(
+                "max_rows fixes the size of an expanded result. Pass do_expand=True, and omit "
+                "do_cpu_sync."
+            )
+        form = ElasticForm(
             arguments.expert_count(num_experts, self.num_ranks),
-            topk,
+            ids.shape[1],
             ids.dtype,
-            limit,
+            0 if syncs else max_tokens,
             is_fixed=not syncs,
             is_expanded=bool(do_expand),
             alignment=1 if alignment is None else whole_number("expert_alignment", alignment, 1),
             heeds_nodes=bool(self.allow_hybrid_mode),
         )
         # A compact call counts the gaps too, in its handle.
-        counted = form._replace(is_expanded=True, max_tokens=limit if do_expand else 0)
+        counted = form._replace(is_expanded=True, max_tokens=max_tokens if do_expand else 0)
         most_rows = counted.fixed_rows(self.num_ranks)[1]
         within_limit("the most expanded rows, with expert_alignment,", most_rows, _MAX_ROWS)
-        return form
+        budget = 0 if max_rows is None else whole_number("max_rows", max_rows, 1)
+        return form._replace(max_rows=within_limit("max_rows", budget, _MAX_ROWS))
 
-    def _routes_of(self, handle: object) -> SlotPlan:
-        if not isinstance(handle, EPHandle):
-            raise ArgumentError(
-                f"handle must be what an ElasticBuffer's dispatch returned, not "
-                f"{type(handle).__name__}."
-            )
-        arguments.check_group(handle._routes.compact.topology, self._session.topology)
-        return handle._routes
+    def _form_of(self, routes: Routes) -> ElasticForm:
+        arguments.check_group(routes.layout.topology, self._session.topology)
+        assert routes.layout.form is not None
+        return routes.layout.form
 
-    def _sums(self, routes: SlotPlan) -> Sums:
+    def _sums(self, routes: Routes) -> str:
         """Of the choices that give the same bits here, the one that moves the fewest rows."""
-        if routes.form.is_expanded and not self.allow_multiple_reduction:
+        form = routes.layout.form
+        if not self.allow_multiple_reduction and form is not None and form.is_expanded:
             sums, num_rows = Sums.UNROUNDED, routes.num_rows
         elif self.num_rdma_ranks == 1 or (self.allow_multiple_reduction and self.allow_hybrid_mode):
-            return Sums.BY_NODE
+            return _COMBINE
         else:
-            sums, num_rows = Sums.BY_RANK, routes.compact.num_rows
+            sums, num_rows = Sums.BY_RANK, routes.num_compact
         within_limit(f"the number of rows of an {sums.value}", num_rows, _MAX_RETURNED_ROWS)
-        return sums
+        return sums.value
 
-    def _declare(
+    def _prepare(
         self,
         operation: Operation,
-        payload: Payload,
-        form: SlotForm,
+        name: str,
+        checked: Payload,
+        elastic: ElasticForm,
         asked_sms: object,
-        sums: Sums | None = None,
-    ) -> int:
-        """Returns the SM count."""
+        style: RowStyle,
+    ) -> Prepared:
         asked = whole_number("num_sms", asked_sms or 0, 0)
-        num_sms = asked or self.get_theoretical_num_sms(form.num_experts, form.topk)
-        operation.declare_slots(payload, form, num_sms, asked == 0, sums)
-        return num_sms
+        signature, form = arguments.describe(name, checked, elastic.num_experts)
+        return operation.prepare(
+            signature._replace(topk=elastic.topk, max_tokens=elastic.max_tokens),
+            form._replace(elastic=elastic, style=style),
+            num_sms=asked or self.get_theoretical_num_sms(elastic.num_experts, elastic.topk),
+            may_use_all_sms=asked == 0,
+        )
+
+
+def _routes_of(handle: object) -> Routes:
+    if not isinstance(handle, EPHandle):
+        raise ArgumentError(
+            f"handle must be what an ElasticBuffer's dispatch returned, not "
+            f"{type(handle).__name__}."
+        )
+    return handle._routes
 
 
 def _token_limit(value: object) -> int:
@@ -338,7 +492,12 @@ def _token_limit(value: object) -> int:
 
 
 def _check_repeat(
-    form: SlotForm, topk_idx: object, num_experts: object, alignment: object, do_expand: bool
+    form: ElasticForm,
+    topk_idx: object,
+    num_experts: object,
+    alignment: object,
+    do_expand: bool,
+    max_rows: object,
 ) -> None:
     if topk_idx is not None:
         raise ArgumentError("with a handle the routes are the handle's. Omit topk_idx.")
@@ -346,6 +505,7 @@ def _check_repeat(
         ("num_experts", num_experts, form.num_experts),
         ("expert_alignment", alignment, form.alignment),
         ("do_expand", bool(do_expand) or None, form.is_expanded),
+        ("max_rows", max_rows, form.max_rows or None),
     ):
         if given is not None and given != theirs:
             raise ArgumentError(f"{name} is {given}, but the handle's is {theirs}. Omit it.")

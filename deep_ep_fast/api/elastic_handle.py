@@ -1,45 +1,74 @@
 """What an `ElasticBuffer`'s dispatch returns, for `combine` and for later dispatches."""
 
 from functools import cached_property
+from typing import Any
 
 from torch import Tensor
 
-from deep_ep_reference import Delivery, SlotPlan
+from deep_ep_reference import Delivery
+
+from ..interface import Result
+from ..routes import Routes
+
+
+def _part(name: str) -> Any:
+    """Most callers read few of a handle's tensors, so each view is made on first use."""
+    return cached_property(lambda handle: handle._routes.part(name))
 
 
 class EPHandle:
-    """Reusable, and valid on either backend and on any buffer of the same group.
+    """The routes of an `ElasticBuffer`'s dispatch, which returns it.
 
-    The attributes are DeepEP's; docs/elastic.md describes them. No route depends on them, so they
-    may be edited or replaced.
+    It is reusable, and valid on either backend and on any buffer of the same group. No route
+    depends on the attributes, so they may be edited or replaced. The sizes are `ElasticBuffer`'s.
+
+    Attributes:
+        do_expand, num_experts, expert_alignment, num_max_tokens_per_rank, num_sms: The dispatch's.
+        topk_idx: `[T, K]`: a copy, or with `do_handle_copy=False` the caller's tensor.
+        num_recv_tokens: The rows of the compact layout.
+        num_expanded_tokens: The rows of the expanded layout.
+        num_recv_tokens_per_expert_list: L aligned counts, or none without a host sync.
+        num_unaligned_recv_tokens_per_expert: int32 `[L]`.
+        psum_num_recv_tokens_per_expert: int32 `[L]`: the running sum of aligned counts, or if
+            expanded each expert's first row plus its count.
+        psum_num_recv_tokens_per_scaleup_rank: int32: the running sum of tokens, by the source's
+            index in its node.
+        recv_src_metadata: int32 `[compact rows, 2 + K]`: source rank * the largest M + source
+            token, an unspecified column, and if expanded each slot's row or -1.
+        overflowed: int32 `[1]`: 1 if `max_rows` has dropped a row on this rank, and otherwise 0.
+        token_metadata_at_forward, channel_linked_list: None.
     """
 
+    topk_idx: Tensor = _part("topk_idx")
+    num_unaligned_recv_tokens_per_expert: Tensor = _part("counts")
+    psum_num_recv_tokens_per_expert: Tensor = _part("expert_sums")
+    psum_num_recv_tokens_per_scaleup_rank: Tensor = _part("rank_sums")
+    recv_src_metadata: Tensor = _part("metadata")
+    overflowed: Tensor = _part("overflowed")
+    token_metadata_at_forward = channel_linked_list = None
+
     def __init__(
-        self, delivery: Delivery, topk_idx: Tensor | None, num_sms: int, asked_sms: int
+        self, delivery: Result | Delivery, topk_idx: Tensor | None, num_sms: int, asked_sms: int
     ) -> None:
-        """Without `topk_idx` the handle shows its own copy."""
-        routes, counts, _, summary = delivery
-        form = routes.form
-        self._routes: SlotPlan = routes
-        self._asked_sms = asked_sms
-        self.do_expand, self.num_experts = form.is_expanded, form.num_experts
-        self.expert_alignment, self.num_max_tokens_per_rank = form.alignment, form.max_tokens
-        self.num_sms = num_sms
-        self.topk_idx = summary.topk_idx if topk_idx is None else topk_idx
-        self.num_recv_tokens_per_expert_list = [n + -n % form.alignment for n in counts]
-        self.num_recv_tokens = routes.compact.num_rows
+        if isinstance(delivery, Result):
+            routes, counts = delivery.routes, delivery.counts
+        else:
+            routes = Routes.of(delivery.routes, delivery.summary)
+            counts = delivery.slots_per_local_expert
+        form, self._routes, self._asked_sms = routes.layout.form, routes, asked_sms
+        self.do_expand, self.num_experts, self.num_sms = form.is_expanded, form.num_experts, num_sms
+        self.expert_alignment, self.num_max_tokens_per_rank = form.alignment, routes.max_tokens
+        if topk_idx is not None:
+            self.topk_idx = topk_idx
+        if form.alignment != 1:
+            counts = [count + -count % form.alignment for count in counts]
+        self.num_recv_tokens_per_expert_list, self.num_recv_tokens = counts, routes.num_compact
         self.num_expanded_tokens = (
-            form._replace(is_expanded=True).fixed_rows(routes.compact.topology.num_ranks)[1]
-            if form.is_fixed
-            else sum(self.num_recv_tokens_per_expert_list)
+            routes.layout.num_fixed_expanded if form.is_fixed else sum(counts)
         )
-        self.num_unaligned_recv_tokens_per_expert = summary.counts
-        self.psum_num_recv_tokens_per_scaleup_rank = summary.rank_sums
-        self.psum_num_recv_tokens_per_expert = summary.expert_sums
-        self.recv_src_metadata = summary.metadata
 
     @classmethod
-    def _following(cls, routes: SlotPlan, asked_sms: int) -> "EPHandle":
+    def _following(cls, routes: Routes, asked_sms: int) -> "EPHandle":
         """One that only a buffer reads, and so has no attributes."""
         handle = cls.__new__(cls)
         handle._routes, handle._asked_sms = routes, asked_sms
@@ -47,5 +76,5 @@ class EPHandle:
 
     @cached_property
     def dst_buffer_slot_idx(self) -> Tensor:
-        """[T, R]: each token's place among those sent to each rank, or -1."""
-        return self._routes.compact.send_index.clone()
+        """int32 `[T, R]`: each token's place among those sent to each rank, or -1."""
+        return self._routes.part("send_index").clone()

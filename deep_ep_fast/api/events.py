@@ -4,25 +4,57 @@ from collections.abc import Sequence
 
 import torch
 
+from ..cuda import torch_calls
+from ..cuda.torch_calls import StreamId
+from ..runtime.result_keeper import Position, position_in
+from .compiling import outside_compiled_code
 
+
+@outside_compiled_code
 class EventHandle:
-    """Marks the work that the current stream holds now."""
+    """Marks the work that a stream holds now.
+
+    Args:
+        stream: By default, the current one.
+
+    Attributes:
+        cuda_event: The `torch.cuda.Event`, or None without a GPU.
+    """
+
+    cuda_event: torch.cuda.Event | None = None
+    _position: Position = (None, 0)  # How far in a caller's stream this event lies, at least.
+    # A call's inputs, its communication stream, and the caller's. Their memory must not be reused
+    # before the caller's stream has waited. Holding them until then spares `record_stream`, which
+    # would keep that memory from a host that runs ahead.
+    _inputs: tuple[Sequence[object], StreamId, StreamId] | None = None
 
     def __init__(self, stream: torch.cuda.Stream | None = None) -> None:
-        self.cuda_event: torch.cuda.Event | None = None
         if torch.cuda.is_initialized():
-            self.cuda_event = (stream or torch.cuda.current_stream()).record_event()
+            stream = stream or torch.cuda.current_stream()
+            self._position = position_in(torch_calls.id_of(stream))
+            self.cuda_event = torch.cuda.Event()
+            self.cuda_event.record(stream)
 
     def current_stream_wait(self) -> None:
+        """Makes the current stream wait for the marked work. The host does not wait."""
         if self.cuda_event is not None:
-            torch.cuda.current_stream().wait_event(self.cuda_event)
+            current = torch_calls.current_stream(torch_calls.current_device())
+            self.cuda_event.wait(torch_calls.stream_of(current))
+            if (inputs := self._inputs) is not None and current == inputs[2]:
+                self._inputs = None
+
+    def __del__(self) -> None:
+        if self._inputs is not None:
+            torch_calls.record_stream(*self._inputs[:2])
 
 
+@outside_compiled_code
 class EventOverlap:
-    """The end of an operation. `event` is None if the current stream has already waited for it.
+    """The end of a call. As a context manager it waits on exit, so that the work inside overlaps.
 
-    As a context manager it waits on exit, so that the work inside overlaps with the operation.
-    `extra_tensors` are kept alive for as long as the event is.
+    Args:
+        event: None if the current stream has waited already.
+        extra_tensors: Kept alive for as long as the event is.
     """
 
     def __init__(
@@ -32,12 +64,18 @@ class EventOverlap:
         self._releases_on_exit = False
 
     def current_stream_wait(self, release_handle: bool = False) -> None:
+        """Makes the current stream wait for the call. The host does not wait.
+
+        Args:
+            release_handle: Then drops `event` and `extra_tensors`.
+        """
         if self.event is not None:
             self.event.current_stream_wait()
         if release_handle:
             self.event = self.extra_tensors = None
 
     def __call__(self, release_handle: bool = False) -> "EventOverlap":
+        """For `with event(release_handle=True):`."""
         self._releases_on_exit = release_handle
         return self
 

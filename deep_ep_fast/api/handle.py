@@ -1,35 +1,47 @@
 """What a dispatch returns, for `combine` and for later dispatches along the same routes."""
 
-from dataclasses import dataclass
-
 from torch import Tensor
 
 from deep_ep_reference import ExpertPlan, Plan, Topology
 
+from ..cuda.torch_calls import StreamId
+from ..routes import Routes
 from ..runtime.hooks import PendingReceive
 
 
-@dataclass(frozen=True, eq=False)
 class Handle:
-    """Immutable, reusable, and valid on either backend and on any buffer of the same group."""
+    """The routes of a `Buffer`'s dispatch, which returns it.
 
-    plan: Plan
+    It is immutable, reusable, and valid on either backend and on any buffer of the same group.
+    """
+
+    __slots__ = ("__weakref__", "_routes")
+
+    def __init__(self, plan: Routes | Plan) -> None:
+        self._routes = plan if isinstance(plan, Routes) else Routes.of(plan)
+
+    @property
+    def plan(self) -> Plan:
+        """The routes in the form that `deep_ep_reference.ReferenceBackend` takes."""
+        return self._routes.compact
 
     def __getitem__(self, index: int) -> Tensor:
         """The two entries of DeepEP's handle that callers read, as copies.
 
-        `handle[0][i][j]` counts the rows that ranks 0..i send to rank j. `handle[-4]` is this
-        rank's column of that matrix.
+        `handle[0]` is int32 `[R, R]`, and `[i, j]` counts the rows that ranks 0..i send to rank j.
+        `handle[-4]` is this rank's column of that matrix.
         """
         if index == 0:
             return self.plan.rank_prefix.clone()
         if index == -4:
             return self.plan.rank_prefix[:, self.plan.topology.rank].clone()
-        raise IndexError(f"a handle offers the entries 0 and -4, not {index!r}.")
+        raise IndexError(
+            f"handle[{index!r}] is not available. Pass the handle to combine unchanged."
+        )
 
 
 class LowLatencyHandle:
-    """What `low_latency_dispatch` returns. Reusable, and valid wherever a `Handle` is."""
+    """The routes of a `low_latency_dispatch`, which returns it. It is valid where a `Handle` is."""
 
     __slots__ = ("__weakref__", "combine_buffer", "pending", "plan", "stream", "topology")
 
@@ -37,7 +49,7 @@ class LowLatencyHandle:
         self,
         plan: ExpertPlan,
         topology: Topology,
-        stream: int | None,
+        stream: StreamId | None,
         pending: PendingReceive | None,
     ) -> None:
         self.plan, self.topology, self.pending = plan, topology, pending
@@ -48,9 +60,10 @@ class LowLatencyHandle:
         return 5
 
     def __getitem__(self, index: int) -> Tensor | int:
-        """DeepEP's entries. Combine reads neither tensor, so editing them changes no route.
+        """DeepEP's five entries. Combine reads neither tensor, so editing them changes no route.
 
-        Each row's source token, `first_row << 32 | count` by expert and source rank, M, H and E.
+        They are each row's source token as int32 `[L, R * M]`, `first_row << 32 | count` by expert
+        and source rank as int64 `[L, R]`, and the numbers M, H and E.
         """
         plan, shape = self.plan, self.plan.shape
         entries = (

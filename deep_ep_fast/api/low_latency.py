@@ -1,6 +1,7 @@
 """`Buffer`'s low-latency mode. docs/low-latency.md is its manual."""
 
 from collections.abc import Collection
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,26 +11,43 @@ from deep_ep_reference import (
     LOW_LATENCY_COMBINE,
     LOW_LATENCY_DISPATCH,
     ArgumentError,
-    Receive,
-    Tallies,
+    CallerStats,
+    CapacityError,
+    Cast,
+    ExpertShape,
+    Signature,
 )
 
-from ..cuda.inbox import size_hint
+from ..cuda import torch_calls
+from ..cuda._native import kinds
+from ..cuda.recv_buffer import size_hint
+from ..interface import NO_STATS, Form, Request
 from ..runtime.session import Session
 from . import arguments
-from . import low_latency_checks as checks
-from . import low_latency_shortcut as shortcut
-from .arguments import dense, tensor_on, whole_number
+from .arguments import (
+    TensorChecks,
+    length,
+    tensor_on,
+    whole_number,
+    within_limit,
+    written_kind,
+)
+from .base import BufferBase
+from .compiling import outside_compiled_code
 from .events import EventOverlap
 from .handle import LowLatencyHandle
-from .low_latency_operation import Hook, LowLatencyOperation
-from .member import Member
+from .hooks import Hook
+from .operation import Operation, Prepared
 from .streams import is_capturing
 
 _USUAL_TOPK = 8
+_MAX_TOKENS = "num_max_dispatch_tokens_per_rank"
+_MAX_PIECES = (1 << 31) - 1  # Kernels count rows in pieces of this many channels, in 32 bits.
+_PIECE_CHANNELS = 1024
 
 
-class LowLatencyMode(Member):
+@outside_compiled_code
+class LowLatencyMode(BufferBase):
     """Calls that never wait on the host, and so can be captured in CUDA graphs."""
 
     def low_latency_dispatch(
@@ -47,69 +65,74 @@ class LowLatencyMode(Member):
         return_recv_hook: bool = False,
         **unknown: object,
     ) -> tuple[Tensor | tuple[Tensor, Tensor], Tensor, LowLatencyHandle, EventOverlap, Hook | None]:
-        """Give each token to each of its experts.
+        """Gives each token to each of its experts, without a host sync. All ranks must call it.
 
-        Returns rows `[local experts, ranks * max tokens, hidden]` (with `use_fp8`, also scales),
-        the number at the front of each expert's rows, a handle, an event and a hook.
+        Args:
+            x: `[T, H]` in BF16, FP16 or FP32.
+            topk_idx: int64 or int32 `[T, K]`: each slot's expert, or -1.
+            num_max_dispatch_tokens_per_rank: M, at least T. The same on all ranks.
+            num_experts: E, a multiple of R.
+            cumulative_local_expert_recv_stats: int32 or int64 `[L]`. The counts are added to it.
+            dispatch_wait_recv_cost_stats: int32 or int64 `[R]`, or `[R, R]` of which this rank's
+                row is used. The nanoseconds waited for each peer are added to it.
+            use_fp8: Casts the rows to FP8 (e4m3fn), with a scale for each 128 channels.
+            round_scale: Rounds the scales up to powers of two.
+            use_ue8m0: Packs the exponents of four such scales into an int32.
+            async_finish: Runs on the communication stream, and leaves waiting to the caller.
+            return_recv_hook: Only sends. The results are valid once the hook has been called.
+
+        Returns:
+            recv_x: `[L, R * M, H]`, with each expert's rows at the front. With `use_fp8`, a pair of
+                those and their column-major scales: float32 `[L, R * M, H / 128]`, or if packed
+                int32 `[L, R * M, H / 512]`.
+            recv_count: int32 `[L]`: each expert's number of rows.
+            handle: A `LowLatencyHandle` for `low_latency_combine`.
+            event: An `EventOverlap`.
+            hook: A function without arguments, or None.
+
+        Raises:
+            ArgumentError: Some rank has passed a wrong shape, type, expert id or handle.
+            CapacityError: Some rank has passed a limit, or has run out of memory.
+            RankMismatch: The ranks differ in their call, or in its shapes, types or handle.
+            PeerTimeout: Some rank has not taken part in time.
         """
         session, max_tokens = self._session, num_max_dispatch_tokens_per_rank
-        cast_flags = use_fp8, round_scale, use_ue8m0
         counted, waited = cumulative_local_expert_recv_stats, dispatch_wait_recv_cost_stats
-        if (
-            counted is None
-            and waited is None
-            and not (async_finish or unknown)
-            and self._takes_shortcuts
-        ):
-            returned = shortcut.dispatch(
-                session,
-                x,
-                topk_idx,
-                max_tokens,
-                num_experts,
-                cast_flags,
-                return_recv_hook,
-                self._policy,
+        with Operation(session, self._policy, LOW_LATENCY_DISPATCH, False, True) as operation:
+            if unknown:
+                _refuse(unknown)
+            operation.start(x, async_finish)
+            num_tokens, has_stats = length(x), counted is not None or waited is not None
+            key = (
+                kinds(num_tokens, x, topk_idx),
+                (max_tokens, num_experts, use_fp8, round_scale, use_ue8m0),
+                has_stats
+                and tuple(None if one is None else written_kind(one) for one in (counted, waited)),
             )
-            if returned is not None:
-                self._backend = "fast"
-                return returned
-
-        with LowLatencyOperation(session, LOW_LATENCY_DISPATCH, self._policy) as operation:
-            _refuse(unknown)
-            device = operation.begin("x", x, async_finish)
-            backend = operation.backend
-            tensor_on(device, "x", x)
-            tensor_on(device, "topk_idx", topk_idx)
-            if type(max_tokens) is not int or type(num_experts) is not int:
-                max_tokens = whole_number("num_max_dispatch_tokens_per_rank", max_tokens, 1)
-                num_experts = whole_number("num_experts", num_experts, 1)
-            call = checks.dispatch_call(
-                (x.shape, x.dtype),
-                (topk_idx.shape, topk_idx.dtype),
-                max_tokens,
-                num_experts,
-                (bool(use_fp8), bool(round_scale), bool(use_ue8m0)),
-                self.group_size,
-                backend.name,
-                self._policy,
-            )
-            tallies = checks.NO_TALLIES
-            if counted is not None or waited is not None:
-                name = "dispatch_wait_recv_cost_stats"
-                tallies = Tallies(
-                    checks.received_tally(device, counted, num_experts // self.group_size),
-                    checks.waited_tally(device, name, waited, session.topology),
+            if (
+                prepared := operation.find(key, num_tokens, (x, topk_idx, counted, waited))
+            ) is None:
+                checks = TensorChecks(operation.device)
+                checks.tensor("x", x, ("tokens", "hidden"), arguments.SUMMED_TYPES)
+                checks.tensor("topk_idx", topk_idx, (num_tokens, "top-k"), arguments.INDEX_TYPES)
+                shape = _checked_shape(
+                    self.group_size, max_tokens, x.shape[1], num_experts, topk_idx.shape[1]
                 )
-            tokens, ids = dense(x), dense(topk_idx)
-
-            operation.commit(call, len(tokens))
-            (rows, scales, counts, plan), receive = backend.dispatch_to_experts(
-                call, tokens, ids, tallies, return_recv_hook
-            )
-            results = (rows, scales, counts, plan.words, *tallies)
-            hook = operation.conclude((x, topk_idx), results, receive)
-        self._backend = operation.ran_on
+                if num_tokens > shape.max_tokens:
+                    raise CapacityError(
+                        f"x has {num_tokens} tokens, but {_MAX_TOKENS} is {shape.max_tokens}. "
+                        "Raise it on all ranks, or split the batch."
+                    )
+                cast = _cast_of(use_fp8, round_scale, use_ue8m0)
+                checks.stats(
+                    "cumulative_local_expert_recv_stats", counted, (shape.experts_per_rank,)
+                )
+                self._check_waited(checks, "dispatch_wait_recv_cost_stats", waited)
+                prepared = _prepare(operation, LOW_LATENCY_DISPATCH, shape, x.dtype, cast)
+            stats = CallerStats(counted, self._own_row(waited)) if has_stats else NO_STATS
+            request = Request(x, None, topk_idx, None, None, (), stats, 0, None, return_recv_hook)
+            rows, scales, _, _, plan, counts, _, _ = operation.run(prepared, request)
+        self._backend, hook = operation.ran_on, operation.hook
         pending = None if hook is None else hook.pending
         handle = LowLatencyHandle(plan, session.topology, operation.stream, pending)
         return rows if scales is None else (rows, scales), counts, handle, operation.event, hook
@@ -128,68 +151,88 @@ class LowLatencyMode(Member):
         combine_wait_recv_cost_stats: Tensor | None = None,
         **unknown: object,
     ) -> tuple[Tensor, EventOverlap, Hook | None]:
-        """Sum for each token, in slot order, its weights times the rows of its experts.
+        """Sums each token's rows, times their weights, in slot order. All ranks must call it.
 
-        `use_logfmt` has no effect: rows always travel exactly.
+        Args:
+            x: `[L, R * M, H]` in BF16, FP16 or FP32, laid out as the dispatch's rows. H may differ.
+            topk_idx: int64 or int32 `[T, K]`: the dispatch's ids, in any order. -1 leaves one out.
+            topk_weights: Floating-point `[T, K]`.
+            handle: The dispatch's.
+            use_logfmt: No effect: rows always travel exactly.
+            zero_copy: Reads `get_next_low_latency_combine_buffer(handle)` in place of `x`.
+            async_finish: Runs on the communication stream, and leaves waiting to the caller.
+            return_recv_hook: Only sends. The results are valid once the hook has been called.
+            out: `[T, H]` of the type of `x`, to write the sums to. By default, a new tensor.
+            combine_wait_recv_cost_stats: As `dispatch_wait_recv_cost_stats`.
+
+        Returns:
+            combined_x: `[T, H]`, summed in float32 and rounded to the type of `x`.
+            event: An `EventOverlap`.
+            hook: A function without arguments, or None.
+
+        Raises:
+            ArgumentError: Some rank has passed a wrong shape, type, expert id or handle.
+            CapacityError: Some rank has passed a limit, or has run out of memory.
+            RankMismatch: The ranks differ in their call, or in its shapes, types or handle.
+            PeerTimeout: Some rank has not taken part in time.
         """
         session, waited = self._session, combine_wait_recv_cost_stats
-        if waited is None and not (async_finish or zero_copy or unknown) and self._takes_shortcuts:
-            returned = shortcut.combine(
-                session, x, topk_idx, topk_weights, handle, out, return_recv_hook, self._policy
-            )
-            if returned is not None:
-                self._backend = "fast"
-                return returned
-
-        with LowLatencyOperation(session, LOW_LATENCY_COMBINE, self._policy) as operation:
-            _refuse(unknown)
+        with Operation(session, self._policy, LOW_LATENCY_COMBINE, False, True) as operation:
+            if unknown:
+                _refuse(unknown)
             _check_handle(handle, session)
             if handle.pending is not None and handle.pending.receive is not None:
                 raise ArgumentError("the handle's dispatch has not received. Call its hook first.")
             if zero_copy:
                 x = _combine_buffer_of(handle)
-            device = operation.begin("x", x, async_finish)
-            backend, plan = operation.backend, operation.adopt_routes(handle, device)
-            tensor_on(device, "x", x)
-            tensor_on(device, "topk_idx", topk_idx)
-            tensor_on(device, "topk_weights", topk_weights)
-            call = checks.combine_call(
-                plan.shape,
-                plan.num_tokens,
-                (x.shape, x.dtype),
-                (topk_idx.shape, topk_idx.dtype),
-                (topk_weights.shape, topk_weights.dtype),
-                None if out is None else (tensor_on(device, "out", out).shape, out.dtype),
-                backend.name,
-                self._policy,
+            operation.start(x, async_finish)
+            shape, num_tokens, words = plan = handle.plan
+            key = (
+                (shape, kinds(shape.experts_per_rank, x)),
+                kinds(num_tokens, topk_idx, topk_weights, out),
+                waited is not None and written_kind(waited),
             )
-            tallies = checks.NO_TALLIES
-            if waited is not None:
-                name = "combine_wait_recv_cost_stats"
-                tallies = Tallies(None, checks.waited_tally(device, name, waited, session.topology))
-            if out is not None and arguments.is_dense(out):
-                sums = out
-            else:
-                sums = torch.empty(plan.num_tokens, plan.shape.hidden, dtype=x.dtype, device=device)
-                if out is None:
-                    out = sums
-                else:
-                    checks.check_writable("out", out)
-            rows, ids, weights = dense(x), dense(topk_idx), dense(topk_weights, torch.float32)
-
-            operation.commit(call, plan.num_tokens)
-            receive = backend.combine_from_experts(
-                call, plan, rows, ids, weights, sums, tallies, return_recv_hook
+            if (
+                prepared := operation.find(key, 0, (x, topk_idx, topk_weights, out, waited))
+            ) is None:
+                checks, slots = TensorChecks(operation.device), (num_tokens, shape.topk)
+                checks.tensor("x", x, (*shape.rows[:2], "hidden"), arguments.SUMMED_TYPES)
+                num_ranks, max_tokens, _, num_local, topk = shape
+                shape = _checked_shape(
+                    num_ranks, max_tokens, x.shape[2], num_ranks * num_local, topk
+                )
+                checks.tensor("topk_idx", topk_idx, slots, arguments.INDEX_TYPES)
+                checks.tensor("topk_weights", topk_weights, slots, arguments.WEIGHT_TYPES)
+                if out is not None:
+                    checks.tensor("out", out, (num_tokens, shape.hidden), [x.dtype])
+                self._check_waited(checks, "combine_wait_recv_cost_stats", waited)
+                prepared = _prepare(operation, LOW_LATENCY_COMBINE, shape, x.dtype, Cast.NONE)
+            if words.device != operation.device:
+                plan = plan._replace(words=words.to(x.device))
+            elif handle.stream != operation.stream and operation.stream is not None:
+                torch_calls.record_stream([words], operation.stream)
+            if is_strided := out is not None and not arguments.is_dense(out):
+                arguments.check_writable("out", out)
+            stats = NO_STATS if waited is None else CallerStats(None, self._own_row(waited))
+            tensors = x, None, topk_idx, topk_weights
+            request = Request(
+                *tensors, plan, (), stats, 0, None if is_strided else out, return_recv_hook
             )
-            if sums is not out:
-                receive = _then_copy(receive, sums, out)
-            inputs = (x, topk_idx, topk_weights, plan.words)
-            hook = operation.conclude(inputs, (sums, out, tallies.waited), receive)
+            sums = operation.run(prepared, request).rows
+            if is_strided:
+                sums = _copy_once_received(operation, sums, out)
         self._backend = operation.ran_on
-        return out, operation.event, hook
+        return sums, operation.event, operation.hook
 
     def get_next_low_latency_combine_buffer(self, handle: LowLatencyHandle) -> Tensor:
-        """The BF16 rows that a `zero_copy` combine of this handle reads. Made on first use."""
+        """The rows that a `zero_copy` combine reads.
+
+        Args:
+            handle: That of the dispatch which the combine will follow.
+
+        Returns:
+            BF16 `[L, R * M, H]`, uninitialized. It is made on the first call for that handle.
+        """
         _check_handle(handle, self._session)
         if handle.combine_buffer is None:
             plan = handle.plan
@@ -199,29 +242,47 @@ class LowLatencyMode(Member):
     def clean_low_latency_buffer(
         self, num_max_dispatch_tokens_per_rank: int, hidden: int, num_experts: int
     ) -> None:
-        """Nothing needs cleaning. Where timeouts mask, this is a barrier that does so too."""
+        """Nothing needs cleaning, and the arguments have no effect.
+
+        Under `on_timeout="mask"` it is a barrier that masks the ranks which stay silent.
+        """
         if self._policy.masks and not is_capturing():
-            with LowLatencyOperation(self._session, LOW_LATENCY_BARRIER, self._policy) as operation:
-                operation.meet()
+            with Operation(
+                self._session, self._policy, LOW_LATENCY_BARRIER, False, True
+            ) as operation:
+                operation.barrier()
 
     @staticmethod
     def get_low_latency_rdma_size_hint(
         num_max_dispatch_tokens_per_rank: int, hidden: int, num_ranks: int, num_experts: int
     ) -> int:
-        """The GPU memory that a rank takes beyond its results, for BF16 and up to top-8."""
+        """The bytes of GPU memory that a rank takes beyond its results, for BF16 and up to top-8.
+
+        Args:
+            num_max_dispatch_tokens_per_rank: M.
+            hidden: H.
+            num_ranks: R.
+            num_experts: E, a multiple of R.
+        """
         num_ranks = whole_number("num_ranks", num_ranks, 1)
         arguments.within_limit("the number of ranks", num_ranks, arguments.MAX_RANKS)
         topk = min(arguments.expert_count(num_experts, num_ranks), _USUAL_TOPK)
         return size_hint(
-            checks.checked_shape(
-                num_ranks, num_max_dispatch_tokens_per_rank, hidden, num_experts, topk
-            )
+            _checked_shape(num_ranks, num_max_dispatch_tokens_per_rank, hidden, num_experts, topk)
         )
 
     # ---- Masks. They are local to this rank, and shared by the group's buffers.
 
     def low_latency_update_mask_buffer(self, rank_to_mask: int, mask: bool = False) -> None:
-        """A masked rank is not sent to or waited for, and its experts add nothing."""
+        """Masks a rank for this rank's low-latency calls, or takes it back.
+
+        Args:
+            rank_to_mask: From 0 to R - 1.
+            mask: A masked rank is not sent to or waited for, and its experts add nothing.
+
+        Raises:
+            ArgumentError: There is no such rank, or a CUDA graph is being captured.
+        """
         rank = whole_number("rank_to_mask", rank_to_mask, 0)
         if rank >= self.group_size:
             raise ArgumentError(f"rank_to_mask is {rank}, but there are {self.group_size} ranks.")
@@ -234,11 +295,15 @@ class LowLatencyMode(Member):
         self._session_for_masks().restart()
 
     def low_latency_query_mask_buffer(self, mask_status: Tensor) -> None:
-        """Fill `mask_status` with 1 for each masked rank, and 0 for the others."""
+        """Tells which ranks are masked, be it by the caller or by a timeout.
+
+        Args:
+            mask_status: Integer `[R]`. It gets 1 for each masked rank, and 0 for the others.
+        """
         session, name = self._session, "mask_status"
-        device = tensor_on(arguments.device_of(mask_status), name, mask_status).device
+        device = tensor_on(getattr(mask_status, "device", None), name, mask_status).device
         arguments.check_shape(name, mask_status.shape, (self.group_size,))
-        checks.check_writable(name, mask_status)
+        arguments.check_writable(name, mask_status)
         with session:
             # Each backend knows whom its own timeouts have masked.
             fast = None if self._backend == "reference" else session.fast_for(self._policy)
@@ -250,6 +315,13 @@ class LowLatencyMode(Member):
             if status is not mask_status:
                 mask_status.copy_(status)
             session.monitor.log_masked_ranks()
+
+    def _check_waited(self, checks: TensorChecks, name: str, given: object) -> None:
+        is_matrix = isinstance(given, Tensor) and given.dim() == 2
+        checks.stats(name, given, (self.group_size,) * (1 + is_matrix))
+
+    def _own_row(self, waited: Tensor | None) -> Tensor | None:
+        return waited[self.rank] if waited is not None and waited.dim() == 2 else waited
 
     def _session_for_masks(self) -> Session:
         if is_capturing():
@@ -274,7 +346,8 @@ def _check_handle(handle: object, session: Session) -> None:
         raise ArgumentError(
             f"handle must be what low_latency_dispatch returned, not {type(handle).__name__}."
         )
-    arguments.check_group(handle.topology, session.topology)
+    if handle.topology is not session.topology:
+        arguments.check_group(handle.topology, session.topology)
 
 
 def _combine_buffer_of(handle: LowLatencyHandle) -> Tensor:
@@ -286,13 +359,56 @@ def _combine_buffer_of(handle: LowLatencyHandle) -> Tensor:
     return handle.combine_buffer
 
 
-def _then_copy(receive: Receive | None, sums: Tensor, out: Tensor) -> Receive | None:
+def _copy_once_received(operation: Operation, sums: Tensor, out: Any) -> Tensor:
+    pending, sent_on = None if operation.hook is None else operation.hook.pending, operation.stream
+    receive = None if pending is None else pending.receive
+
     def copy() -> None:
         if receive is not None:
             receive()
         out.detach().copy_(sums)
+        if sent_on is not None and (stream := torch_calls.current_stream(sent_on[1])) != sent_on:
+            torch_calls.record_stream([out], stream)
 
-    if receive is not None:
-        return copy
-    copy()
-    return None
+    if pending is None:
+        copy()
+    else:
+        pending.receive = copy
+    result: Tensor = out
+    return result
+
+
+def _cast_of(use_fp8: bool, round_scale: bool, use_ue8m0: bool) -> Cast:
+    if not use_fp8:
+        return Cast.NONE
+    if not round_scale:
+        if use_ue8m0:
+            raise ArgumentError("use_ue8m0 keeps only the scales' exponents. Pass round_scale too.")
+        return Cast.FP8
+    return Cast.UE8M0 if use_ue8m0 else Cast.POWER_OF_TWO
+
+
+def _checked_shape(
+    num_ranks: int, max_tokens: object, hidden: object, num_experts: object, topk: int
+) -> ExpertShape:
+    max_tokens = within_limit(
+        _MAX_TOKENS, whole_number(_MAX_TOKENS, max_tokens, 1), arguments.MAX_TOKENS
+    )
+    hidden = within_limit(
+        "the hidden size", whole_number("hidden", hidden, 1), arguments.MAX_HIDDEN
+    )
+    num_experts = arguments.expert_count(num_experts, num_ranks)
+    within_limit("top-k", topk, arguments.MAX_TOPK)
+    pieces = max(num_experts, num_ranks * topk) * max_tokens * -(-hidden // _PIECE_CHANNELS)
+    within_limit(
+        f"max(experts, ranks * top-k) * {_MAX_TOKENS} * hidden / 1024", pieces, _MAX_PIECES
+    )
+    return ExpertShape(num_ranks, max_tokens, hidden, num_experts // num_ranks, topk)
+
+
+def _prepare(
+    operation: Operation, name: str, shape: ExpertShape, row_type: torch.dtype, cast: Cast
+) -> Prepared:
+    num_ranks, max_tokens, hidden, num_local, topk = shape
+    signature = Signature(name, "", hidden, row_type, topk=topk, num_experts=num_ranks * num_local)
+    return operation.prepare(signature._replace(max_tokens=max_tokens, cast=cast), Form())

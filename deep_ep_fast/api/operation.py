@@ -1,8 +1,14 @@
-"""One call of a buffer, from its checks to its event. Front ends run their steps through this."""
+"""One call of a buffer, from its checks to its event. It is the only path from a front end.
+
+A front end describes its arguments by a key that leaves out their numbers of rows. The first call
+with that key runs the checks, and is then *prepared*. Later ones only look it up, and run it.
+"""
 
 import logging
-from collections.abc import Sequence
-from typing import NamedTuple, TypeVar
+import sys
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,245 +19,269 @@ from deep_ep_reference import (
     BackendUnavailable,
     Call,
     CapacityError,
-    Delivery,
-    Dispatched,
     EPError,
     Layout,
-    Payload,
     PeerTimeout,
-    Plan,
-    Routing,
-    RowStyle,
     Signature,
-    SlotForm,
-    SlotPlan,
-    Sums,
-    verdict,
+    validation,
 )
 
+from ..cuda import torch_calls
 from ..cuda._native import CudaError
+from ..cuda.torch_calls import StreamId
 from ..diagnosis import contexts
-from ..diagnosis.journal import SITE_BITS
+from ..diagnosis.flight_recorder import SITE_BITS, KnownSite
 from ..diagnosis.records import State
+from ..interface import Backend, Form, Request, Result, Step
 from ..policy import Policy
+from ..routes import Routes
+from ..runtime.result_keeper import NOW
 from ..runtime.session import Session
-from .arguments import TensorChecks
+from .arguments import dense_request
 from .events import EventHandle, EventOverlap
-from .streams import StreamOrder, cuda_event_of, is_capturing
+from .hooks import Hook, defer
+from .streams import OnCommStream, dependency_on, is_capturing
 
 logger = logging.getLogger("deep_ep_fast")
 
-_AnyOperation = TypeVar("_AnyOperation", bound="Operation")
-_AnyPlan = TypeVar("_AnyPlan", Plan, SlotPlan)
+_MAX_PREPARED = 1024
+_ENTERED, _LAUNCHED, _FINISHED = map(int, (State.ENTERED, State.LAUNCHED, State.FINISHED))
 
 
-class Overlap(NamedTuple):
-    previous_event: object
-    async_finish: bool
-    allocate_on_comm_stream: bool
-    before_results: object = None  # Another event to wait for.
+@dataclass(slots=True)
+class Prepared:
+    call: Call
+    form: Form
+    most_rows: int  # For which the checks have passed. All their limits are upper bounds.
+    takes_recv_slot: bool  # On every backend, so that all refuse the same calls.
+    copies: bool = True  # Whether an input may need a copy. The key decides that too.
+    step: Step | None = None
+    sites: dict[tuple[int, int], KnownSite] = field(default_factory=dict)
 
 
 class Operation:
     """A context in which any error of this rank reaches the peers, in place of its next step.
 
-    `name` is None for a local operation. `start` must be the first thing called inside.
+    A buffer's method builds it. `name` is None for a local operation. Inside come `start`, then
+    `find` and perhaps `prepare`, then `run`. Every line on that way counts toward host time.
     """
 
-    _streams: StreamOrder | None = None
-    _leaves_wait = _in_step = _takes_turn = False
-    _inputs: Sequence[Tensor] = ()
-    _results: tuple[Tensor | None, ...] = ()
-    _number = 0  # In the journal, which leaves out local operations and captures.
+    device: torch.device | None = None
+    stream: StreamId | None = None  # The one that the call runs on.
+    hook: Hook | None = None
+    _call: Call | None = None
+    _caller_stream: StreamId | None = None
+    _on_comm: OnCommStream | None = None
+    _callers_device: int | None = None  # If it is not the call's.
+    _is_captured: bool | None = None
+    _leaves_wait = _overlaps = _in_step = False
+    _inputs: Sequence[object] = ()
+    _results: Sequence[object] = ()
+    _number = 0  # In the flight recorder, which leaves out local operations and captures.
 
     def __init__(
-        self, session: Session, name: str | None, policy: Policy, syncs: bool = False
+        self,
+        session: Session,
+        policy: Policy,
+        name: str | None,
+        syncs: bool = False,
+        is_low_latency: bool = False,
     ) -> None:
-        self._session, self._name, self._policy = session, name, policy
-        self._call = Call(Signature(name or "", ""), policy.timeout, syncs)
+        self._session, self._policy, self._name = session, policy, name
+        self._syncs, self._is_low_latency = syncs, is_low_latency
+        caller = sys._getframe(1).f_back or sys._getframe(1)
+        self._site_key = id(caller.f_code), caller.f_lasti
         self.event = EventOverlap()
 
-    def __enter__(self: _AnyOperation) -> _AnyOperation:
+    def __enter__(self) -> "Operation":
         session = self._session
         session.__enter__()
         try:
             session.raise_if_failed()
-            # Peers listen on the fast path if there is one, wherever this rank's tensors are.
-            self._channel = self.backend = session.backend_for(self._policy)
-            if self._name is not None:
-                self._number = 0 if is_capturing() else session.journal.count + 1
-                self._record(self._call.signature, -1)
         except BaseException as error:
             session.__exit__(None, error, None)
             raise
+        # Peers listen on the fast path if there is one, wherever this rank's tensors are.
+        self.backend: Backend = session.backend_for(self._policy)
+        self._channel = self.backend
         session.may_fall_back = self._policy.on_timeout == "fallback"
+        if session.has_nvtx:
+            torch.cuda.nvtx.range_push(f"deep_ep_fast {self._name or 'layout'}")
         return self
 
     def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> None:
-        session, state = self._session, State.RAISED
+        session, state = self._session, int(State.RAISED)
         try:
             try:
                 if error is not None and self._name is not None:
                     self._tell_peers(self._name, error)
             finally:
-                if self._streams is not None or self._leaves_wait:
-                    self._finish(has_failed=error is not None)
+                if self._on_comm is not None:
+                    leaves_wait = self._leaves_wait and error is None
+                    self.event.event = self._on_comm.finish(
+                        self._inputs, self._results, leaves_wait
+                    )
+                elif self._leaves_wait:
+                    self.event.event = EventHandle()
             if error is None:
-                if self._takes_turn:
-                    session.hooks.append(None)
-                state = State.LAUNCHED if self.backend is session.fast else State.FINISHED
+                state = _LAUNCHED if self.backend is session.fast else _FINISHED
         except BaseException as later:
             error = later
             raise
         finally:
             if self._number:
-                session.journal.set_state(self._number, state)
+                session.flight_recorder.set_state(self._number, state)
+            if self._callers_device is not None:
+                torch_calls.restore_device(self._callers_device)
+            if session.has_nvtx:
+                torch.cuda.nvtx.range_pop()
             session.may_fall_back = False
             session.__exit__(None, error, None)
-
-    @property
-    def label(self) -> str:
-        return self._policy.label(self.backend.name)
 
     @property
     def ran_on(self) -> str:
         return "reference" if self._session.has_fallen_back else self.backend.name
 
-    def start(self, device: torch.device | None, overlap: Overlap) -> TensorChecks:
-        """Choose the backend, and order the streams before the checks copy anything."""
-        previous_event, before_results = map(
-            cuda_event_of, (overlap.previous_event, overlap.before_results)
+    def start(
+        self,
+        first: object,
+        is_async: object = False,
+        previous_event: object = None,
+        allocates_on_comm: object = False,
+        before_results: object = None,
+    ) -> None:
+        """Choose the backend and the stream by the call's first tensor, or by a device."""
+        self._leaves_wait = bool(is_async)
+        previous = None if previous_event is None else dependency_on(previous_event)
+        before = None if before_results is None else dependency_on(before_results)
+        device = self.device = first.device if isinstance(first, Tensor) else first  # type: ignore[assignment]
+        if not isinstance(device, torch.device):
+            self.device = None
+            return  # The first check will name what is wrong.
+        session, fast = self._session, self._session.fast
+        is_there = fast is not None and device == fast.device
+        if self.backend is not fast or not is_there:
+            self._choose_backend(device)
+        index = fast.index if fast is not None and is_there else device.index
+        if index is None:
+            return
+        if (current := torch_calls.exchange_device(index)) != index:
+            self._callers_device = current
+        is_fast, is_captured = self.backend is fast, torch_calls.is_capturing()
+        self._is_captured = is_captured
+        if is_captured and (self._syncs or not is_fast):
+            raise self._capture_error()
+        self.stream = self._caller_stream = caller = torch_calls.current_stream(index)
+        self._overlaps = bool(is_async or previous or before)
+        # Callers that have asked for the communication stream may order their work by it.
+        is_expected_there = (session.shares_stream and not is_captured) or not is_fast
+        if self._overlaps or allocates_on_comm or (is_expected_there and not self._is_low_latency):
+            self._on_comm = OnCommStream(session, caller, previous, before, is_captured)
+            self.stream = self._on_comm.stream
+        elif session.results.held and not is_captured:
+            session.results.release((caller, NOW), caller)
+
+    def find(self, key: Hashable, num_rows: int, inputs: Sequence[object]) -> Prepared | None:
+        """`inputs` are the caller's own tensors, which the call reads or writes."""
+        self._key = self._policy, self._name, self._overlaps, key
+        self._num_rows, self._inputs = num_rows, inputs
+        try:
+            prepared: Prepared | None = self._session.prepared.get(self._key)
+        except TypeError:  # Some option cannot be hashed.
+            return None
+        return prepared if prepared is not None and 0 <= num_rows <= prepared.most_rows else None
+
+    def prepare(self, signature: Signature, form: Form, **settings: Any) -> Prepared:
+        """After the checks of a call that `find` has not found. `settings` are those of `Call`."""
+        policy, known, elastic = self._policy, self._session.prepared, form.elastic
+        signature = signature._replace(backend=policy.label(self.backend.name))
+        masks = self._is_low_latency and policy.masks
+        call = Call(signature, policy.timeout, self._syncs, masks=masks, **settings)
+        is_fixed = (
+            elastic is not None and elastic.is_fixed and self._name != CACHED_ELASTIC_DISPATCH
         )
-        checks = TensorChecks(device)
-        self._inputs = checks.seen
-        self._leaves_wait = bool(overlap.async_finish)
-        if device is None:
-            return checks  # The first check will name what is wrong.
-        self._choose_backend(device)
-        if device.type == "cuda":
-            self._refuse_capture()
-            uses_reference = self.backend is not self._session.fast
-            on_comm = uses_reference or self._leaves_wait or bool(overlap.allocate_on_comm_stream)
-            self._streams = StreamOrder(self._session.stream(device), previous_event, on_comm)
-            if before_results is not None:
-                torch.cuda.current_stream(device).wait_event(before_results)
-        return checks
+        form = form._replace(overlaps=self._overlaps)
+        prepared = Prepared(call, form, self._num_rows, self._is_low_latency or is_fixed)
+        if _is_constant(self._key):
+            if len(known) >= _MAX_PREPARED:
+                known.clear()
+            if (earlier := known.get(self._key)) is not None:
+                earlier.most_rows = self._num_rows
+                return earlier
+            known[self._key] = prepared
+        return prepared
+
+    def run(self, prepared: Prepared, request: Request) -> Result:
+        session, call = self._session, prepared.call
+        self._call = call
+        if prepared.copies:
+            given, request = request, dense_request(request)
+            prepared.copies = request is not given
+        if prepared.takes_recv_slot:
+            session.hooks.check_room()
+        if (site := prepared.sites.get(self._site_key)) is None:
+            site = prepared.sites[self._site_key] = session.flight_recorder.site(call.signature)
+        tokens = request.rows if request.topk_idx is None else request.topk_idx
+        self._begin(call, site, tokens.shape[0])
+        if prepared.step is None:
+            prepared.step = self.backend.prepare(call, prepared.form)
+        result = self._results = prepared.step(request)
+        if result.borrowed and self._caller_stream is not None:
+            session.results.keep(result.borrowed, self._caller_stream, None)
+        if type(result.routes) is Routes:
+            result.routes.stream = self.stream
+        if result.receive is not None:
+            self.hook = defer(session, call, request, result, self.stream)
+        elif prepared.takes_recv_slot:
+            session.hooks.append(None)
+        return result
 
     def layout(self, topk_idx: Tensor, num_experts: int) -> Layout:
-        layout = self.backend.layout(topk_idx, num_experts)
-        self._results += layout
+        layout = self._results = self.backend.layout(topk_idx, num_experts)
         return layout
 
-    def declare(self, payload: Payload, num_experts: int, num_sms: int, staged_rows: int) -> None:
-        """Say what this call moves, which all ranks must agree on."""
-        signature, (_, timeout, syncs, *_) = self._signature(payload, num_experts), self._call
-        self._settle(Call(signature, timeout, syncs, num_sms, staged_rows), payload)
-
-    def declare_slots(
-        self, payload: Payload, form: SlotForm, num_sms: int, may_use_all: bool, sums: Sums | None
-    ) -> None:
-        """As that, for an `ElasticBuffer`."""
-        signature, (_, timeout, syncs, *_) = self._signature(payload, form.num_experts), self._call
-        signature = signature._replace(
-            operation=signature.operation if sums is None else sums.value,
-            topk=form.topk,
-            max_tokens=form.max_tokens if form.is_fixed else 0,
-        )
-        # On every backend, since on the fast path it may take a slot of the inbox.
-        self._takes_turn = form.is_fixed and signature.operation != CACHED_ELASTIC_DISPATCH
-        if self._takes_turn:
-            self._session.hooks.check_room()
-        self._settle(Call(signature, timeout, syncs, num_sms, may_use_all_sms=may_use_all), payload)
-
-    def adopt(self, plan: _AnyPlan, device: torch.device) -> _AnyPlan:
-        """A handle's plan, where this call can use it."""
-        if self._streams is not None:
-            # It may have been made on any stream.
-            for tensor in plan.tensors:
-                if tensor.is_cuda:
-                    tensor.record_stream(self._session.stream(device))
-                    tensor.record_stream(torch.cuda.current_stream(device))
-        return plan.to(device)
-
-    def dispatch(self, routing: Routing, payload: Payload) -> Dispatched:
-        self._in_step = True
-        dispatched = self.backend.dispatch(self._call, routing, payload)
-        self._results += (*dispatched.plan.tensors, *dispatched.received)
-        return dispatched
-
-    def scatter(self, plan: Plan, payload: Payload) -> Payload:
-        self._in_step = True
-        received = self.backend.scatter(self._call, plan, payload)
-        self._results += received
-        return received
-
-    def gather(self, plan: Plan, payload: Payload, biases: Sequence[Tensor]) -> Payload:
-        self._in_step = True
-        combined = self.backend.gather(self._call, plan, payload, biases)
-        self._results += combined
-        return combined
-
-    def dispatch_slots(
-        self, form: SlotForm, payload: Payload, style: RowStyle, tally: Tensor | None
-    ) -> Delivery:
-        self._in_step = True
-        delivery = self.backend.dispatch_slots(self._call, form, payload, style, tally)
-        self._results += (*delivery.routes.tensors, *delivery.received, *delivery.summary, tally)
-        return delivery
-
-    def scatter_slots(self, routes: SlotPlan, payload: Payload, style: RowStyle) -> Payload:
-        self._in_step = True
-        received = self.backend.scatter_slots(self._call, routes, payload, style)
-        self._results += received
-        return received
-
-    def gather_slots(self, routes: SlotPlan, payload: Payload, biases: Sequence[Tensor]) -> Payload:
-        self._in_step = True
-        combined = self.backend.gather_slots(self._call, routes, payload, biases)
-        self._results += combined
-        return combined
-
     def barrier(self) -> None:
-        signature = self._call.signature._replace(backend=self.label)
+        call = self._bare_call(self._policy.label(self.backend.name))
+        self._begin(call, self._session.flight_recorder.site(call.signature), -1)
+        self.backend.announce(call, None)
+
+    def adopt(self, routes: Routes) -> Routes:
+        """A handle's routes, where this call can use them."""
+        if self.device is not None and routes.sent.device != self.device:
+            return routes.to(self.device)
+        if routes.stream != self.stream and self.stream is not None:
+            torch_calls.record_stream((routes.sent, routes.received), self.stream)
+        return routes
+
+    def _begin(self, call: Call, site: KnownSite, num_tokens: int) -> None:
+        self._record(site, num_tokens)
         self._in_step = True
-        self.backend.announce(self._call._replace(signature=signature), None)
-
-    def _signature(self, payload: Payload, num_experts: int) -> Signature:
-        rows, scales, ids, weights = payload
-        slots = weights if ids is None else ids
-        return Signature(
-            self._call.signature.operation,
-            self.label,
-            rows.shape[1],
-            rows.dtype,
-            0 if scales is None else scales.shape[1:].numel(),
-            None if scales is None else scales.dtype,
-            0 if slots is None else slots.shape[-1],
-            None if ids is None else ids.dtype,
-            None if weights is None else weights.dtype,
-            num_experts,
-        )
-
-    def _settle(self, call: Call, payload: Payload) -> None:
-        self._call = call
-        self._record(call.signature, payload.rows.shape[0])
         if self.backend is not self._channel:
-            self._change_channel(call)
+            # Peers that listen on the fast path must hear that this rank is on the reference.
+            self._channel.announce(call, None)
+            self._channel = self.backend
 
-    def _record(self, signature: Signature, num_tokens: int) -> None:
-        session = self._session
-        site = session.journal.site(signature)
-        if self._number:
-            session.journal.write(self._number, site, num_tokens, State.ENTERED)
+    def _record(self, site: KnownSite, num_tokens: int) -> None:
+        session, is_captured = self._session, self._is_captured
+        if is_captured is None:
+            is_captured = self._is_captured = is_capturing()
+        if not is_captured:
+            self._number = session.flight_recorder.count + 1
+            session.flight_recorder.write(self._number, site, num_tokens, _ENTERED)
+        else:
+            session.has_graphs = True
         if session.fast is not None:
-            session.fast.launcher.tag = self._number << SITE_BITS | site.index
+            launcher = session.fast.launcher
+            launcher.tag, launcher.is_capturing = (
+                self._number << SITE_BITS | site.index,
+                is_captured,
+            )
 
-    def _change_channel(self, call: Call) -> None:
-        """Peers that listen on the fast path must hear that this rank is on the reference."""
-        self._in_step = True
-        self._channel.announce(call, None)
-        self._in_step = False
-        self._channel = self.backend
+    def _bare_call(self, label: str = "") -> Call:
+        """The hosts wait for a low-latency call that is refused, so it need not fail the buffer."""
+        policy, is_low_latency = self._policy, self._is_low_latency
+        signature, masks = Signature(self._name or "", label), is_low_latency and policy.masks
+        return Call(signature, policy.timeout, self._syncs or is_low_latency, masks=masks)
 
     def _choose_backend(self, device: torch.device) -> None:
         fast = self._session.fast_for(self._policy)
@@ -266,54 +296,55 @@ class Operation:
             )
         self.backend = self._session.reference
 
-    def _refuse_capture(self) -> None:
+    def _capture_error(self) -> EPError:
         session = self._session
-        uses_reference = self.backend is not session.fast
-        if not (uses_reference or self._call.syncs) or not is_capturing():
-            return
-        if uses_reference:
-            what = "backend='check'" if self.backend.name == "check" else "on_timeout='fallback'"
-            raise BackendUnavailable(
-                f"{'the reference' if self.backend is session.reference else what} cannot be "
-                "captured in a CUDA graph. Run eagerly: --enforce-eager in vLLM, "
-                "--disable-cuda-graph in SGLang."
+        if self.backend is session.fast:
+            return ArgumentError(
+                "a dispatch that sizes its result waits on the host, so it cannot be captured in a "
+                "CUDA graph. Pass num_worst_tokens, or to an ElasticBuffer do_cpu_sync=False."
             )
-        raise ArgumentError(
-            "a dispatch that sizes its result waits on the host, so it cannot be captured in a "
-            "CUDA graph. Pass num_worst_tokens, or to an ElasticBuffer do_cpu_sync=False."
+        what = "backend='check'" if self.backend.name == "check" else "on_timeout='fallback'"
+        return BackendUnavailable(
+            f"{'the reference' if self.backend is session.reference else what} cannot be captured "
+            "in a CUDA graph. Run eagerly: --enforce-eager in vLLM, --disable-cuda-graph in SGLang."
         )
 
     def _tell_peers(self, name: str, error: BaseException) -> None:
+        session, is_broken = self._session, contexts.is_broken_by(error)
+        call = self._bare_call() if self._call is None or self._is_low_latency else self._call
+        if not self._in_step:
+            self._is_captured = not is_broken and is_capturing()
+            self._record(session.flight_recorder.site(call.signature), -1)
         if not isinstance(error, Exception):
-            self._channel.abandon(verdict.interrupted(name, self._session.topology.rank))
+            self._channel.abandon(validation.interrupted(name, session.topology.rank))
             return
-        if contexts.is_broken_by(error):
+        if is_broken:
             return  # No kernel could tell them.
         if isinstance(error, CudaError):
             self._channel.abandon(error)
             return
-        is_verdict = self._in_step and isinstance(error, EPError)
-        if is_verdict or is_capturing():  # During a capture nothing runs, so nobody waits.
+        is_known_to_all = self._in_step and isinstance(error, EPError)
+        if is_known_to_all or self._is_captured:  # During a capture nothing runs, so nobody waits.
             return
-        refusal = _as_refusal(error)
+        local_error = _as_ep_error(error)
         # Peers may be long in coming, and the cause should not have to wait for them.
-        logger.warning("%s on rank %d: %s", name, self._session.topology.rank, refusal)
+        logger.warning("%s on rank %d: %s", name, session.topology.rank, local_error)
         try:
-            self._channel.announce(self._call, refusal)
+            self._channel.announce(call, local_error)
         except PeerTimeout as silence:
-            raise refusal from silence
+            raise local_error from silence
         except EPError as agreed:
-            raise agreed from (None if refusal is error else error)
-
-    def _finish(self, has_failed: bool) -> None:
-        leaves_wait = self._leaves_wait and not has_failed
-        if self._streams is None:
-            self.event.event = EventHandle() if leaves_wait else None
-        else:
-            self.event.event = self._streams.finish(self._inputs, self._results, leaves_wait)
+            raise agreed from (None if local_error is error else error)
 
 
-def _as_refusal(error: Exception) -> EPError:
+def _is_constant(key: object) -> bool:
+    """An option may be a tensor, whose value can change while it stays the same object."""
+    if isinstance(key, tuple):
+        return all(map(_is_constant, key))
+    return isinstance(key, Hashable) and not isinstance(key, Tensor)
+
+
+def _as_ep_error(error: Exception) -> EPError:
     if isinstance(error, EPError):
         return error
     if isinstance(error, torch.OutOfMemoryError):

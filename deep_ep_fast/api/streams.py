@@ -1,68 +1,98 @@
-"""Orders an operation's work and memory between the caller's and the communication stream."""
+"""Moves a call to the communication stream, and orders its work and memory with the caller's."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from deep_ep_reference import ArgumentError
+from deep_ep_reference import ArgumentError, ExpertPlan
 
+from ..cuda import torch_calls
+from ..cuda.torch_calls import StreamId
+from ..routes import Routes
+from ..runtime.result_keeper import NOW, Position, present_position
+from ..runtime.session import Session
 from .events import EventHandle, EventOverlap
+
+Dependency = tuple[torch.cuda.Event, Position]
 
 
 def is_capturing() -> bool:
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
-def cuda_event_of(previous_event: object) -> torch.cuda.Event | None:
+def dependency_on(previous_event: object) -> Dependency | None:
     event = previous_event.event if isinstance(previous_event, EventOverlap) else previous_event
     if isinstance(event, EventHandle):
-        return event.cuda_event
+        return None if event.cuda_event is None else (event.cuda_event, event._position)
     if event is None or isinstance(event, torch.cuda.Event):
-        return event
+        return None if event is None else (event, (None, 0))
     raise ArgumentError(
         f"previous_event must be an EventOverlap or EventHandle, not {type(event).__name__}."
     )
 
 
-class StreamOrder:
-    """Throughput kernels run on `comm`, each behind the stream that is current at its launch.
+class OnCommStream:
+    """Until `finish`, the communication stream is current, and so owns the call's new tensors.
 
-    A plain synchronous call leaves the caller's stream current, so its tensors are the caller's.
-    Any other call makes `comm` current. If it allocated on the caller's stream, it could be handed
-    memory that work after `previous_event` still uses, or that deterministic mode is yet to fill.
+    The caller's stream could hand out memory that its work after `previous_event` still uses.
     """
 
     def __init__(
-        self, comm: torch.cuda.Stream, previous_event: torch.cuda.Event | None, on_comm: bool
+        self,
+        session: Session,
+        caller: StreamId,
+        previous: Dependency | None,
+        before_results: Dependency | None,
+        is_captured: bool,
     ) -> None:
-        self._comm = comm
-        self._caller = torch.cuda.current_stream(comm.device)
-        self._scope = None
-        if on_comm or previous_event is not None:
-            comm.wait_event(previous_event or self._caller.record_event())
-            self._scope = torch.cuda.stream(comm)
-            self._scope.__enter__()
+        self._session, self._caller, self._is_captured = session, caller, is_captured
+        self._comm = comm = session.comm_stream(caller[1])
+        self.stream = comm.id
+        if previous is None:
+            comm.event.record(torch_calls.stream_of(caller))
+        event, position = previous or (comm.event, (caller, NOW))
+        event.wait(comm.stream)
+        if before_results is not None:
+            before_results[0].wait(comm.stream)
+        if session.results.held and not is_captured:
+            session.results.release(position, comm.id)
+        self._position = position if previous else present_position(caller)
+        torch_calls.set_stream(*comm.id)
 
     def finish(
-        self, inputs: Iterable[Tensor], results: Iterable[Tensor | None], leaves_wait: bool
+        self, inputs: Sequence[object], results: Sequence[object], leaves_wait: bool
     ) -> EventHandle | None:
-        if self._scope is not None:
-            for tensor in inputs:
-                tensor.record_stream(self._comm)
-            for result in results:
-                if result is not None:
-                    result.record_stream(self._caller)
-            self._scope.__exit__(None, None, None)
-        if leaves_wait:
-            return EventHandle(self._comm)
-        if not self._is_comm_outside_capture():
-            self._caller.wait_stream(self._comm)
-        return None
+        caller, comm = self._caller, self._comm
+        torch_calls.set_stream(*caller)
+        tensors = [one for result in results if result is not None for one in _tensors_in(result)]
+        # A caller who allocates on this stream too could be handed what the keeper releases.
+        keeper = self._session.results
+        if self._is_captured or self._session.shares_stream:
+            torch_calls.record_stream(keeper.others(tensors, caller), caller)
+        else:
+            keeper.keep(tensors, caller, comm.id)
+        # Held inputs are freed behind the caller's wait, which is enough if they are that stream's.
+        # Torch then ignores the record. An event from elsewhere suggests that they are not.
+        holds_inputs = self._position[0] == caller and not self._is_captured
+        if holds_inputs:
+            torch_calls.record_stream(keeper.others(inputs, caller), caller)
+        else:
+            torch_calls.record_stream(inputs, comm.id)
+        event = torch.cuda.Event() if leaves_wait else comm.event
+        event.record(comm.stream)
+        if not leaves_wait:
+            event.wait(torch_calls.stream_of(caller))
+            return None
+        end = EventHandle.__new__(EventHandle)
+        end.cuda_event, end._position = event, self._position
+        end._inputs = (inputs, comm.id, caller) if holds_inputs else None
+        return end
 
-    def _is_comm_outside_capture(self) -> bool:
-        """Then nothing was launched on it, and a capture cannot wait for an outsider."""
-        if not is_capturing():
-            return False
-        with torch.cuda.stream(self._comm):
-            return not is_capturing()
+
+def _tensors_in(result: object) -> Sequence[Tensor | None]:
+    if isinstance(result, Routes):
+        return result.sent, result.received
+    if isinstance(result, ExpertPlan):
+        return (result.words,)
+    return (result,) if isinstance(result, Tensor) else ()

@@ -3,20 +3,30 @@
 import importlib.util
 import math
 import os
+import tempfile
 from collections.abc import Collection
 from pathlib import Path
-from typing import Annotated, NoReturn
+from typing import Annotated, Any, NoReturn
 
 import typer
 
 from deep_ep_reference import EPError
 
 from .. import alias, settings
+from ..cuda import compiler
 from ..diagnosis import dumps, offline
-from . import demo, launchers, precompile, ranks
+from ..rdma.nvshmem import build
+from . import demo, launchers, ranks
 from .doctor import examination
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+
+def _ranks_option(default: str, most: int | None = None) -> Any:
+    text = (
+        f"Rank processes to start. Default: {default}. Under torchrun or srun, its ranks are used."
+    )
+    return typer.Option("--ranks", min=1, max=most, show_default=False, help=text)
 
 
 @app.callback()
@@ -30,7 +40,9 @@ def run_with_alias(command: Annotated[list[str], typer.Argument(metavar="-- COMM
     try:
         os.execvpe(command[0], command, alias.with_alias(os.environ))
     except OSError as error:
-        status = 127 if isinstance(error, FileNotFoundError) else 126  # As a shell has it.
+        status = (
+            127 if isinstance(error, FileNotFoundError) else 126
+        )  # A shell's statuses for these errors.
         _fail(f"Cannot run {command[0]}: {error.strerror}.", status)
 
 
@@ -43,15 +55,7 @@ def print_alias_path() -> None:
 @app.command("demo")
 def run_demo(
     num_ranks: Annotated[
-        int | None,
-        typer.Option(
-            "--ranks",
-            min=1,
-            max=demo.NUM_EXPERTS,
-            show_default=False,
-            help="Rank processes to start. Default: one a GPU, 8 on a single GPU, 4 without one. "
-            "Under torchrun or srun, its ranks are used.",
-        ),
+        int | None, _ranks_option("one a GPU, 8 on a single GPU, 4 without one", demo.NUM_EXPERTS)
     ] = None,
 ) -> None:
     """Send a real model's tokens through dispatch, small experts and combine, and check them."""
@@ -63,16 +67,7 @@ def run_demo(
 
 @app.command("doctor")
 def run_doctor(
-    num_ranks: Annotated[
-        int | None,
-        typer.Option(
-            "--ranks",
-            min=1,
-            show_default=False,
-            help="Rank processes to start. Default: one a GPU, and at least 2. "
-            "Under torchrun or srun, its ranks are used.",
-        ),
-    ] = None,
+    num_ranks: Annotated[int | None, _ranks_option("one a GPU, and at least 2")] = None,
     timeout: Annotated[float, typer.Option(min=0.1, help="Seconds that a wait may last.")] = 60,
     as_json: Annotated[bool, typer.Option("--json", help="Print the findings as JSON.")] = False,
 ) -> None:
@@ -110,14 +105,7 @@ def run_conformance(
     ] = None,
     case_seconds: Annotated[float, typer.Option(min=1, help="When a case counts as hung.")] = 120,
     num_ranks: Annotated[
-        int | None,
-        typer.Option(
-            "--ranks",
-            min=1,
-            show_default=False,
-            help="Rank processes to start. Default: one a GPU, else 4 for quick and 8 for full. "
-            "Under torchrun or srun, its ranks are used.",
-        ),
+        int | None, _ranks_option("one a GPU, else 4 for quick and 8 for full")
     ] = None,
     junit: Annotated[Path | None, typer.Option(help="Write JUnit XML to this file.")] = None,
     fail_fast: Annotated[bool, typer.Option("--fail-fast", help="Stop at a failed cell.")] = False,
@@ -132,12 +120,11 @@ def run_conformance(
     from . import conformance
 
     promises = promises or ("all" if module == "deep_ep_fast" else "deepep")
+    only_deepep = _choice("--promises", promises, ("deepep", "all")) == "deepep"
     options = running.Options(
         module,
         cells.PROFILES[_choice("--profile", profile, cells.PROFILES)],
-        cells.PROMISES[
-            : 1 if _choice("--promises", promises, ("deepep", "all")) == "deepep" else None
-        ],
+        cells.PROMISES[:1] if only_deepep else cells.PROMISES,
         seed,
         math.inf if seconds is None else seconds,
         case_seconds,
@@ -175,9 +162,14 @@ def run_precompile(
             f"an architecture is such as sm_90, not {' '.join(architectures)}."
         )
     try:
+        # The compiler only warns of a cache that it cannot write. Here that is an error.
+        (folder := settings.cache_dir()).mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
         for number in map(int, numbers):
-            precompile.fill_cache(number, nodes)
-            typer.echo(f"sm_{number}: in {settings.cache_dir()}")
+            compiler.cubins_for(number)
+            if nodes:
+                build.cubin_for(number)
+            typer.echo(f"sm_{number}: in {folder}")
     except (EPError, OSError) as error:
         _fail(f"Cannot precompile: {error}")
 
@@ -187,9 +179,10 @@ def run_explain(
     folder: Annotated[
         Path | None,
         typer.Argument(
-            metavar="[DIR]",
+            metavar="[PATH]",
             show_default=False,
-            help="Searched with its subfolders. Default: where this user's jobs leave their dumps.",
+            help="A folder, which is searched with its subfolders, or one dump. "
+            "Default: where this user's jobs leave their dumps.",
         ),
     ] = None,
 ) -> None:

@@ -1,14 +1,11 @@
 """Starts the conformance suite's ranks, and prints its progress and its matrix."""
 
-import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from datetime import timedelta
-from urllib.parse import urlparse
 
 import torch
-import torch.distributed as dist
 import typer
 from rich import box
 from rich.console import Console
@@ -19,14 +16,18 @@ from deep_ep_conformance.cluster import launched_pool
 from deep_ep_conformance.pool import START_SECONDS, Seat
 from deep_ep_conformance.suite.cells import PROMISES, TOPOLOGIES, Cell
 from deep_ep_conformance.suite.running import Options, Outcome, run_cells
-from deep_ep_reference import ArgumentError
 
 from . import launchers, mps
 
 
 @contextmanager
-def open_pool(num_ranks: int | None, default: int) -> Iterator[RankPool | None]:
-    """None on all of a launcher's ranks but the first."""
+def open_pool(
+    num_ranks: int | None, default: int, module: str | None = None
+) -> Iterator[RankPool | None]:
+    """Under a launcher, only rank 0 gets the pool. The others serve its jobs, and then get None.
+
+    If `module` is given, they refuse jobs that name another module.
+    """
     num_gpus = torch.cuda.device_count()
     device = "cuda" if num_gpus else "cpu"
     if (launch := launchers.find()) is None:
@@ -35,16 +36,9 @@ def open_pool(num_ranks: int | None, default: int) -> Iterator[RankPool | None]:
         with sharing, RankPool(size, device) as pool:
             yield pool
         return
-    rank, size, local_rank, rendezvous = launch
-    if num_ranks not in (None, size):
-        raise ArgumentError(f"--ranks is {num_ranks}, but the launcher started {size}.")
-    store, _, _ = next(
-        dist.rendezvous(rendezvous, rank, size, timeout=timedelta(seconds=START_SECONDS))
-    )
-    host = urlparse(rendezvous).hostname or os.environ["MASTER_ADDR"]
-    with launched_pool(
-        store, Seat(rank, size, local_rank, host, 0, device, "gloo", {})
-    ) as launched:
+    store, host = launchers.meet(launch, num_ranks, timedelta(seconds=START_SECONDS))
+    seat = Seat(launch.rank, launch.size, launch.local_rank, host, 0, device, "gloo", {})
+    with launched_pool(store, seat, module) as launched:
         yield launched
 
 
@@ -56,10 +50,10 @@ def run(pool: RankPool, options: Options, cells: Sequence[Cell], fails_fast: boo
         if outcome.skipped is None:
             name = ", ".join(outcome.cell.labels)
             typer.echo(
-                f"[{number}/{len(cells)}] {name}: {_verdict(outcome)}, {outcome.seconds:.1f} s",
+                f"[{number}/{len(cells)}] {name}: {_status(outcome)}, {outcome.seconds:.1f} s",
                 err=True,
             )
-        # Every other cell would only say the same.
+        # If --require fast has failed because only the reference runs, all cells would fail so.
         is_in_vain = options.requires_fast and all(o.backends <= {"reference"} for o in outcomes)
         if outcome.failures and (fails_fast or (is_in_vain and outcome.backends)):
             break
@@ -77,7 +71,7 @@ def summarize(outcomes: Sequence[Outcome]) -> None:
         entry = (
             f"skipped ({1 + reasons.index(outcome.skipped)})"
             if outcome.skipped
-            else _verdict(outcome)
+            else _status(outcome)
         )
         rows.setdefault(outcome.cell.labels[:-1], {})[outcome.cell.topology] = entry
     table = Table("promise", "mode", "type", "top-k", *TOPOLOGIES, box=box.MARKDOWN)
@@ -99,5 +93,5 @@ def summarize(outcomes: Sequence[Outcome]) -> None:
         typer.echo("The reference was judged by an oracle. Pass --require fast to demand kernels.")
 
 
-def _verdict(outcome: Outcome) -> str:
+def _status(outcome: Outcome) -> str:
     return "FAILED" if outcome.failures else f"{outcome.passed} passed"

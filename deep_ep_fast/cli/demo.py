@@ -17,7 +17,9 @@ from rich.console import Console
 from rich.table import Table
 from torch import Tensor
 
-from .. import Buffer, CheckFailed
+from deep_ep_reference.rendezvous import meet_group
+
+from .. import Buffer, CheckFailed, settings
 from . import mps
 
 NUM_EXPERTS = 32
@@ -52,7 +54,7 @@ def main(device: torch.device) -> None:
     buffer = Buffer(dist.group.WORLD)
     rows, local_ids, weights, counts, handle, _ = dispatch(buffer)
     outputs = experts.apply(rows, local_ids, weights, first=rank * experts_per_rank)
-    with buffer.memory():  # Peers read it in place.
+    with buffer.memory():  # The peers can read tensors from this pool in place.
         outputs = outputs.bfloat16()
     combined = buffer.combine(outputs, handle)[0]
 
@@ -70,8 +72,10 @@ def main(device: torch.device) -> None:
         equals_reference=all(map(torch.equal, (rows, local_ids, weights, combined), expected)),
         gpu=str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else None,
     )
-    outcomes: list[Any] = [None] * num_ranks
-    dist.all_gather_object(outcomes, outcome)
+    group, timeout = dist.group.WORLD, settings.timeout(None)
+    assert group is not None
+    gathered = meet_group(group, "demo", timeout).gather("demo", outcome, timeout)
+    outcomes = [_Outcome(*fields) for fields in gathered]
     _verify(outcomes)
     if rank == 0:
         _print(outcomes, buffer.backend, device)
@@ -89,7 +93,7 @@ class _Experts:
         return len(self._weights)
 
     def apply(self, rows: Tensor, ids: Tensor, weights: Tensor, first: int) -> Tensor:
-        """Each row's weighted sum over its slots. Id 0 is expert `first`, and -1 is none."""
+        """Each row's weighted sum over its top-k slots. Id 0 is expert `first`, and -1 is none."""
         rows, total = rows.float(), torch.zeros(rows.shape, device=rows.device)
         for expert in ids[ids >= 0].unique().tolist():
             up, down = self._weights[first + expert]

@@ -10,7 +10,7 @@ from pathlib import Path
 
 _CONTROL = "nvidia-cuda-mps-control"
 _PIPE_VARIABLE = "CUDA_MPS_PIPE_DIRECTORY"
-_PATIENCE_SECONDS = 30
+_TIMEOUT_SECONDS = 30
 
 
 def is_active() -> bool:
@@ -19,7 +19,7 @@ def is_active() -> bool:
 
 @contextmanager
 def private_daemon() -> Iterator[None]:
-    """Processes started inside run under MPS, if it is to be had. Changes no setting of the GPU."""
+    """Processes started inside run under MPS, if it is installed. Changes no setting of the GPU."""
     if is_active() or shutil.which(_CONTROL) is None:
         yield
         return
@@ -48,7 +48,7 @@ def _control(options: list[str], environment: dict[str, str], command: bytes = b
             env=environment,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
-            timeout=_PATIENCE_SECONDS,
+            timeout=_TIMEOUT_SECONDS,
             check=True,
         )
         return True

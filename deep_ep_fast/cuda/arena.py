@@ -2,58 +2,53 @@
 
 import ctypes
 import logging
+import math
 import threading
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
-from deep_ep_reference.tensors import Fields, RowType, allocate_fields
-
-from . import _native
+from . import _native, torch_calls
 from ._native import OnMiss
+from .torch_calls import RowShape, StreamId
 
 logger = logging.getLogger("deep_ep_fast")
 
 _LARGE_BYTES = 1 << 20  # Torch keeps smaller tensors apart, in pages of their own.
+_BYTES: list[RowShape | None] = [((), (1,), torch.uint8)]
+_FIRST_PAUSE = 16  # Blocks of `scope`.
+
+PoolId = tuple[int, int]
 
 
-class _Route:
-    """While entered, this thread's new tensors come from one pool.
+class _Route(NamedTuple):
+    """Where a thread's new tensors come from."""
 
-    Torch lets a pool be entered only once, and its versions differ in which of two nested pools
-    wins. So an inner route suspends the outer one.
-    """
+    device: int
+    pool: PoolId
+    memory: _native.Arena
+    on_miss: OnMiss
 
-    _current = threading.local()
+    def begin(self) -> None:
+        torch_calls.begin_pool(self.device, self.pool)
+        _native.serve_this_thread(self.memory, self.on_miss)
 
-    def __init__(self, arena: "Arena", pool: Any, on_miss: OnMiss) -> None:
-        self._arena, self._pool, self._on_miss = arena, pool, on_miss
-
-    def __enter__(self) -> None:
-        self._outer: _Route | None = getattr(self._current, "route", None)
-        if self._outer is not None:
-            self._outer._stop()
-        self._start()
-
-    def __exit__(self, *_: object) -> None:
-        self._stop()
-        if self._outer is not None:
-            self._outer._start()
-
-    def _start(self) -> None:
-        self._scope = torch.cuda.use_mem_pool(self._pool, self._arena.device.index)
-        self._scope.__enter__()
-        _native.serve_this_thread(self._arena.memory, self._on_miss)
-        self._current.route = self
-
-    def _stop(self) -> None:
-        self._current.route = None
+    def end(self) -> None:
         _native.serve_this_thread(None, OnMiss.REFUSE)
-        self._scope.__exit__(None, None, None)
+        torch_calls.end_pool(self.device, self.pool)
+        torch_calls.release_pool(self.device, self.pool)
+
+
+class _ThisThread(threading.local):
+    # That of the innermost `scope`. Torch lets a pool be entered only once, and its versions differ
+    # in which of two nested pools wins. So whoever enters another suspends this one.
+    route: _Route | None = None
+
+
+_thread = _ThisThread()
 
 
 class Arena:
@@ -61,93 +56,145 @@ class Arena:
 
     After a timeout a late peer may still write where a result was. That memory can only have gone
     to another result, and a failed buffer has no valid ones until all ranks have recovered.
+
+    Torch reuses a block only on the stream that it was allocated on. So that all streams share the
+    arena, results belong to a stream that runs nothing, and a `ResultKeeper` delays their reuse.
     """
 
-    def __init__(self, device: torch.device, max_bytes: int) -> None:
-        self.device = device
-        self.memory = _native.Arena(device.index, max_bytes)
-        self._slab_bytes = 0
-        self._caller_pools: list[Any] = []
-        self._idle_caller_pools: list[Any] = []
-        self._results_pool = _new_pool(device) if max_bytes > 0 else None
-        if self._results_pool is not None and not self._pools_work():
-            self._results_pool = None
+    def __init__(self, index: int, max_bytes: int) -> None:
+        self._index, self.max_bytes = index, max_bytes
+        self.memory = _native.Arena(index, max_bytes)
+        self._results_pool: PoolId | None = None
+        self._idle_caller_pools: list[PoolId] = []
+        self._slab_bytes = self._checked_bytes = self._blocks_to_skip = self._pause = 0
+        self._is_usable = max_bytes > 0 and self._pools_work()
 
-    def try_cached(self, num_rows: int, types: Fields) -> list[Tensor | None] | None:
-        """As `try_allocate`, but the arena does not grow."""
-        if self._results_pool is None:
-            return None
-        return self._allocate(num_rows, types, OnMiss.REFUSE)
+    def allocate(
+        self, num_rows: int, shapes: Sequence[RowShape | None], num_expanded: int = 0
+    ) -> list[Any] | None:
+        """A tensor for each shape, all in the arena, or None if there is no room.
 
-    def try_allocate(self, num_rows: int, types: Fields) -> list[Tensor | None] | None:
-        """A tensor for each type, all in the arena, or None if there is no room."""
-        if self._results_pool is None:
+        If there is room for it too, one more follows: `num_expanded` rows of the first shape.
+        """
+        if not self._is_usable:
             return None
-        if (tensors := self.try_cached(num_rows, types)) is not None:
+        if (tensors := self._allocate(num_rows, shapes, OnMiss.REFUSE, num_expanded)) is not None:
             return tensors
         # Torch takes back what other streams have finished with only outside a pool.
-        torch.empty(1, dtype=torch.uint8, device=self.device)
-        if self.memory.room > 0:
-            for row_type in filter(None, types):
-                self._make_room(num_rows, row_type)
-        return self._allocate(num_rows, types, OnMiss.CLAIM_OR_REFUSE)
+        torch_calls.empty((1,), (1,), torch.uint8)
+        tensors = self._allocate_or_grow(num_rows, shapes)
+        if tensors is not None and num_expanded:
+            tensors += self._allocate_or_grow(num_expanded, shapes[:1]) or ()
+        return tensors
 
     @contextmanager
     def scope(self) -> Iterator[None]:
         """New tensors of this thread lie in the arena, as far as there is room."""
-        with ExitStack() as stack:
-            if self._results_pool is not None:
-                stack.enter_context(self._borrow_caller_pool())
+        if self._blocks_to_skip > 0 or not self._is_usable:
+            self._blocks_to_skip -= self._is_usable
             yield
+            return
+        outer, memory, idle_pools = _thread.route, self.memory, self._idle_caller_pools
+        if outer is None:
+            self._make_way()
+        pool = idle_pools.pop() if idle_pools else _new_pool(self._index)
+        route = _Route(self._index, pool, memory, OnMiss.CLAIM_OR_SPILL)
+        _switch(outer, route)
+        try:
+            yield
+        finally:
+            _switch(route, outer)
+            has_spilled = memory.take_spill()
+            if has_spilled:
+                # A pool would cache what did not fit for ever, beyond the cap. Each try costs an
+                # allocation and `empty_cache`, so tensors stay ordinary for ever longer pauses.
+                self._blocks_to_skip = self._pause = max(_FIRST_PAUSE, 4 * self._pause)
+                self._checked_bytes = -1
+            if has_spilled or idle_pools is not self._idle_caller_pools:
+                torch_calls.release_pool(self._index, pool)
+            else:
+                idle_pools.append(pool)
+
+    def give_up_pools(self) -> None:
+        """Torch then frees their memory like its own: on `empty_cache()`, or when it runs short."""
+        pools, self._idle_caller_pools = [self._results_pool, *self._idle_caller_pools], []
+        self._results_pool = None
+        self._slab_bytes = self._checked_bytes = self._blocks_to_skip = self._pause = 0
+        for pool in filter(None, pools):
+            torch_calls.release_pool(self._index, pool)
 
     def release(self) -> None:
-        """Torch frees the pools' memory like its own: on `empty_cache()`, or when it runs short."""
-        for pool in (self._results_pool, *self._caller_pools):
-            if pool is not None:
-                torch._C._cuda_releasePool(self.device.index, pool.id)
-        self._results_pool = None
-        self._caller_pools.clear()
-        self.memory = _native.Arena(self.device.index, 0)
-
-    @contextmanager
-    def _borrow_caller_pool(self) -> Iterator[None]:
-        try:
-            pool = self._idle_caller_pools.pop()
-        except IndexError:
-            pool = _new_pool(self.device)
-            self._caller_pools.append(pool)
-        try:
-            with _Route(self, pool, OnMiss.CLAIM_OR_SPILL):
-                yield
-        finally:
-            self._idle_caller_pools.append(pool)
+        self.give_up_pools()
+        self._is_usable, self.memory = False, _native.Arena(self._index, 0)
 
     def _allocate(
-        self, num_rows: int, types: Fields, on_miss: OnMiss
-    ) -> list[Tensor | None] | None:
+        self,
+        num_rows: int,
+        shapes: Sequence[RowShape | None],
+        on_miss: OnMiss,
+        num_expanded: int = 0,
+    ) -> list[Any] | None:
+        index, outer = self._index, _thread.route
+        pool = self._results_pool = self._results_pool or _new_pool(index)
+        stream = torch_calls.current_stream(index)
+        if outer is not None:
+            outer.end()
+        # As a `_Route` does it, but this is on the path of each call.
+        torch_calls.begin_pool(index, pool)
         try:
-            with _Route(self, self._results_pool, on_miss):
-                return allocate_fields(num_rows, types, self.device)
+            torch_calls.set_stream(*_idle_stream(index))
+            if on_miss is not OnMiss.REFUSE:
+                _native.serve_this_thread(self.memory, on_miss)
+            tensors = torch_calls.allocate(torch_calls.empty, num_rows, shapes)
+            if num_expanded and (shape := shapes[0]):
+                tensors.append(torch_calls.empty((num_expanded, *shape[0]), shape[1], shape[2]))
+            return tensors
         except RuntimeError:  # Our allocator's refusal.
             return None
+        finally:
+            if on_miss is not OnMiss.REFUSE:
+                _native.serve_this_thread(None, OnMiss.REFUSE)
+            torch_calls.end_pool(index, pool)
+            torch_calls.release_pool(index, pool)
+            torch_calls.set_stream(*stream)
+            if outer is not None:
+                outer.begin()
 
-    def _make_room(self, num_rows: int, row_type: RowType) -> None:
+    def _allocate_or_grow(
+        self, num_rows: int, shapes: Sequence[RowShape | None]
+    ) -> list[Any] | None:
+        if self.memory.room > 0:
+            for shape in filter(None, shapes):
+                self._make_room(num_rows, shape)
+        return self._allocate(num_rows, shapes, OnMiss.CLAIM_OR_REFUSE)
+
+    def _make_room(self, num_rows: int, shape: RowShape) -> None:
         """Let torch cache a slab with room to spare, which it then splits and joins again.
 
         It never joins separate claims, so exact ones would pile up while batches grow.
         """
-        needed = num_rows * row_type.num_bytes
-        if needed <= _LARGE_BYTES or self._allocate(num_rows, [row_type], OnMiss.REFUSE):
+        needed = num_rows * math.prod(shape[0]) * shape[2].itemsize
+        if needed <= _LARGE_BYTES or self._allocate(num_rows, [shape], OnMiss.REFUSE):
             return
         slab = max(needed + needed // 4, self._slab_bytes // 2)
-        if self._allocate(slab, [RowType((), torch.uint8)], OnMiss.CLAIM_OR_REFUSE):
+        if self._allocate(slab, _BYTES, OnMiss.CLAIM_OR_REFUSE):
             self._slab_bytes += slab
+
+    def _make_way(self) -> None:
+        """Inside a pool, torch does not empty its cache when the GPU is full. So do that before.
+
+        Only when the caller's tensors are likely to need new memory, since asking takes time.
+        """
+        checked, self._checked_bytes = self._checked_bytes, self._slab_bytes + 1
+        if checked != self._checked_bytes and (
+            checked < 0 or torch.cuda.mem_get_info(self._index)[0] < self.max_bytes
+        ):
+            torch.cuda.empty_cache()
 
     def _pools_work(self) -> bool:
         """Some settings of torch's allocator rule pools out, or make it pass ours by."""
         try:
-            with _Route(self, self._results_pool, OnMiss.CLAIM_OR_REFUSE):
-                torch.empty(1, dtype=torch.uint8, device=self.device)
+            self._allocate(1, _BYTES, OnMiss.CLAIM_OR_REFUSE)
             problem = "" if self.memory.bytes > 0 else "torch does not use the pool's allocator"
         except RuntimeError as error:
             problem = str(error)
@@ -156,22 +203,30 @@ class Arena:
         return not problem
 
 
+def _switch(old: _Route | None, new: _Route | None) -> None:
+    if old is not None:
+        old.end()
+    if new is not None:
+        new.begin()
+    _thread.route = new
+
+
+@cache
+def _idle_stream(index: int) -> StreamId:
+    """Not one of torch's, which it hands to others too. `record_stream` would ignore those."""
+    return torch_calls.id_of(torch.cuda.ExternalStream(_native.new_stream(index), index))
+
+
 @cache
 def _allocator() -> Any:
-    return _immortal(
-        torch.cuda.memory.CUDAPluggableAllocator(
-            _native.__file__, "deep_ep_fast_allocate", "deep_ep_fast_free"
-        )
-    )
+    functions = "deep_ep_fast_allocate", "deep_ep_fast_free"
+    return _immortal(torch.cuda.memory.CUDAPluggableAllocator(_native.__file__, *functions))
 
 
-def _new_pool(device: torch.device) -> Any:
-    try:
-        with torch.cuda.device(device):
-            return _immortal(torch.cuda.MemPool(_allocator().allocator()))
-    except RuntimeError as error:
-        logger.warning("There is no arena, so rows take the slower staged path: %s", error)
-        return None
+def _new_pool(index: int) -> PoolId:
+    with torch.cuda.device(index):
+        pool: PoolId = _immortal(torch.cuda.MemPool(_allocator().allocator())).id
+        return pool
 
 
 def _immortal(thing: object) -> Any:

@@ -2,181 +2,132 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from functools import partial
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
-from deep_ep_reference import (
-    BARRIER,
-    Call,
-    Delivery,
-    Dispatched,
-    EPError,
-    Layout,
-    Payload,
-    Plan,
-    RollCall,
-    Routing,
-    RowStyle,
-    SlotForm,
-    SlotPlan,
-    Topology,
-)
-from deep_ep_reference.tensors import Fields, allocate_fields, field_types
+from deep_ep_reference import BARRIER, Call, EPError, ExpertShape, Layout, StoreGroup
+from deep_ep_reference.low_latency import expert_shape
+from deep_ep_reference.tensors import Fields
 
-from . import _native
-from .launcher import Launcher, addresses, describe
-from .low_latency_calls import LowLatencyCalls
-from .slots import Slots
+from ..interface import COMBINES, Form, Step
+from . import _native, low_latency_steps, throughput, torch_calls
+from .arena import Arena
+from .geometry import MoveGrid, warp_buffer_bytes
+from .launcher import Launcher, describe
 
-GATHER_KERNELS = {
-    torch.bfloat16: "gather_bfloat16",
-    torch.float16: "gather_float16",
-    torch.float32: "gather_float32",
-}
+_FEW_SMS = 8  # With more, the rings are as fast as a local copy and a pull.
 
 
-Routes = tuple[Tensor, Tensor, Tensor]  # A plan's tensors.
+class LowLatencyMode(Protocol):
+    def prepare(
+        self, call: Call, shape: ExpertShape, element_bytes: int
+    ) -> low_latency_steps.NativeCall: ...
+
+    def set_masked(self, rank: int, is_masked: bool) -> None: ...
+
+    def query_masked(self, status: Tensor) -> None: ...
 
 
-class KernelBackend(ABC):
-    """Only a call that syncs waits on the host."""
+class FastBackend(ABC):
+    """A `Backend`. Only a call that syncs waits on the host."""
 
     name = "fast"
+    arena: Arena | None = None
+    pulls = False  # Whether peers read a combine's rows in place when they can.
 
     def __init__(
         self,
-        topology: Topology,
         launcher: Launcher[Any],
-        low_latency: LowLatencyCalls,
+        low_latency: LowLatencyMode,
         device: torch.device,
         max_blocks: int,
-        has_bulk_copies: bool,
+        local_shared_bytes: int,
     ) -> None:
-        self.topology, self.launcher, self.device = topology, launcher, device
-        self.low_latency = low_latency
-        self.dispatch_to_experts = low_latency.dispatch
-        self.combine_from_experts = low_latency.combine
+        """The last is what the local kernels may use for bulk copies."""
+        self.launcher, self.topology, self.low_latency = launcher, launcher.topology, low_latency
+        self.device, self.max_blocks = device, max_blocks
+        self.index: int | None = launcher.index
         self.set_masked, self.query_masked = low_latency.set_masked, low_latency.query_masked
-        self.failure, self.drain, self.ledger = launcher.failure, launcher.drain, launcher.ledger
-        self.forget_failure = launcher.forget_failure
-        self._slots = Slots(self, max_blocks, has_bulk_copies)
+        self.failure, self.drain, self.counters = (
+            launcher.failure,
+            launcher.drain,
+            launcher.counters,
+        )
+        self.forget_failure, self.abandon = launcher.forget_failure, launcher.abandon
+        self._buffer_bytes = warp_buffer_bytes(local_shared_bytes, _native.ELASTIC_THREADS // 32)
+        self._hook_cells = low_latency_steps.HookCells()
 
-    @abstractmethod
-    def layout(self, topk_idx: Tensor, num_experts: int) -> Layout: ...
+    def layout(self, topk_idx: Tensor, num_experts: int) -> Layout:
+        new, (num_tokens, topk) = torch_calls.allocator(), topk_idx.shape
+        num_ranks, num_nodes = self.topology.num_ranks, len(self.topology.nodes)
+        layout = Layout(
+            new((num_ranks,), (1,), torch.int32),
+            new((num_nodes,), (1,), torch.int32) if num_nodes > 1 else None,
+            new((num_experts,), (1,), torch.int32),
+            new((num_tokens, num_ranks), (num_ranks, 1), torch.bool),
+        )
+        ids = topk_idx.data_ptr(), num_tokens, topk, topk_idx.element_size()
+        self.launcher.endpoint.layout(self.launcher.current_stream(), *ids, num_experts, layout)
+        return layout
 
-    @abstractmethod
-    def dispatch(
-        self, call: Call, routing: Routing, payload: Payload, args: _native.PlanArgs | None = None
-    ) -> Dispatched:
-        """`args` has what only an `ElasticBuffer` asks of the plan."""
-
-    @abstractmethod
-    def scatter(self, call: Call, plan: Plan, payload: Payload) -> Payload: ...
-
-    @abstractmethod
-    def gather(
-        self,
-        call: Call,
-        plan: Plan,
-        payload: Payload,
-        biases: Sequence[Tensor],
-        orders: Tensor | None = None,
-    ) -> Payload:
-        """With a `SlotPlan`'s `orders`, the sums follow those."""
-
-    def dispatch_slots(
-        self, call: Call, form: SlotForm, payload: Payload, style: RowStyle, tally: Tensor | None
-    ) -> Delivery:
-        return self._slots.dispatch(call, form, payload, style, tally)
-
-    def scatter_slots(
-        self, call: Call, routes: SlotPlan, payload: Payload, style: RowStyle
-    ) -> Payload:
-        return self._slots.scatter(call, routes, payload, style)
-
-    def gather_slots(
-        self, call: Call, routes: SlotPlan, payload: Payload, biases: Sequence[Tensor]
-    ) -> Payload:
-        return self._slots.gather(call, routes, payload, biases)
-
-    @abstractmethod
-    def recover(self, roll: RollCall, operation: str, timeout: float, resumes: bool) -> None:
-        """Collective, and followed by `forget_failure`. Unless it `resumes`, it may be broken."""
-
-    def memory(self) -> AbstractContextManager[None]:
-        """Inside, new tensors lie where they spare a combine its copy, if there is such a place."""
-        return nullcontext()
-
-    def allocate_for_peers(self, num_rows: int, types: Fields) -> list[Tensor | None]:
-        """Tensors that peers read in place, if there is such a place."""
-        return allocate_fields(num_rows, types, self.device)
+    def prepare(self, call: Call, form: Form) -> Step:
+        is_combine, row_type = call.signature.operation in COMBINES, call.signature.row_type
+        if not call.is_low_latency:
+            parts = call, form, self.launcher, self.arena, partial(self._native_call, call, form)
+            if not is_combine:
+                return throughput.Dispatch(*parts)
+            has_spare_sms = call.num_sms <= min(self._local_blocks(call, form) // 4, _FEW_SMS)
+            return throughput.Combine(*parts, self.pulls, has_spare_sms)
+        assert row_type is not None
+        shape = expert_shape(call, self.topology.num_ranks)
+        native = self.low_latency.prepare(call, shape, row_type.itemsize)
+        step = low_latency_steps.Combine if is_combine else low_latency_steps.Dispatch
+        return step(call, shape, self.launcher, native, self._hook_cells)
 
     def announce(self, call: Call, refusal: EPError | None) -> None:
-        if call.syncs or refusal is not None or call.signature.operation != BARRIER:
-            return self.launcher.announce(call, refusal, ends_call=True)
-        args = _native.AnnounceArgs()
-        args.call, args.ends_call = describe(call, self.launcher.tag), True
-        self.launcher.launch("announce", args, 1, 32)
+        waits = call.syncs or refusal is not None or call.signature.operation != BARRIER
+        self.launcher.exchange_headers(call, refusal, ends_call=True, waits=waits)
 
-    def abandon(self, error: EPError) -> None:
-        self.launcher.abandon(error)
+    def calls_in_place(self) -> int:
+        return 0
 
-    def _layout_args(self, topk_idx: Tensor, num_experts: int) -> tuple[_native.LayoutArgs, Layout]:
-        num_ranks = self.topology.num_ranks
-        per_rank, per_expert = (
-            self._new(torch.int32, num_ranks),
-            self._new(torch.int32, num_experts),
+    @abstractmethod
+    def recover(self, peers: StoreGroup, operation: str, timeout: float, resumes: bool) -> None:
+        """Collective, and followed by `forget_failure`. Unless it `resumes`, it may be broken."""
+
+    @abstractmethod
+    def restart(self) -> None:
+        """Forget the masks and any failure. The ranks that do so fall into step again."""
+
+    @abstractmethod
+    def release(self) -> None:
+        """Never waits."""
+
+    @abstractmethod
+    def bytes_held(self) -> dict[str, int]:
+        """By the keys of `Stats.bytes_held`."""
+
+    @abstractmethod
+    def _move_grids(
+        self, call: Call, field_bytes: Sequence[int], is_gather: bool
+    ) -> tuple[Sequence[MoveGrid], Any]:
+        """The three of `MoveShape` in csrc/host/queue.h. Between nodes, also the chunks."""
+
+    def _local_blocks(self, call: Call, form: Form) -> int:
+        """For kernels that wait for no peer. Only work beside the call has a use for other SMs."""
+        takes_all = form.elastic is not None and not form.overlaps
+        return self.max_blocks if takes_all else min(call.num_sms, self.max_blocks)
+
+    def _native_call(
+        self, call: Call, form: Form, constants: _native.Constants, types: Fields, kernel: str
+    ) -> _native.ThroughputCall:
+        field_bytes = [kind.num_bytes if kind else 0 for kind in types]
+        return _native.ThroughputCall(
+            *(self.launcher.endpoint, describe(call), constants, field_bytes, kernel, self.pulls),
+            *self._move_grids(call, field_bytes, kernel != "scatter"),
+            self._local_blocks(call, form),
+            self._buffer_bytes,
         )
-        in_rank = self._new(torch.bool, len(topk_idx), num_ranks)
-        args = _native.LayoutArgs()
-        args.topk_idx, args.tokens_per_rank, args.slots_per_expert, args.is_token_in_rank = (
-            addresses((topk_idx, per_rank, per_expert, in_rank))
-        )
-        args.num_tokens, args.topk = topk_idx.shape
-        args.num_experts = num_experts
-        return args, Layout(per_rank, None, per_expert, in_rank)
-
-    def _new(self, dtype: torch.dtype, *shape: int) -> Tensor:
-        return torch.empty(shape, dtype=dtype, device=self.device)
-
-    def _launch_plan(
-        self, call: Call, routing: Routing, threads: int, args: _native.PlanArgs | None
-    ) -> tuple[Routes, int]:
-        num_tokens, num_ranks = routing.is_token_in_rank.shape
-        routes = (
-            self._new(torch.int32, num_tokens, num_ranks),
-            self._new(torch.int32, num_ranks, num_ranks),
-            self._new(torch.int64, 1),
-        )
-        args = args or _native.PlanArgs()
-        args.send_index, args.rank_prefix, args.stamp = addresses(routes)
-        args.is_token_in_rank, args.slots_per_expert, args.topk_idx = addresses(routing[:3])
-        args.num_tokens, args.num_experts = num_tokens, call.signature.num_experts
-        args.topk, args.fixed_rows = call.signature.topk, routing.fixed_rows
-        args.index_bytes = 0 if routing.topk_idx is None else routing.topk_idx.element_size()
-        if call.syncs:
-            return routes, self.launcher.ask("plan", args, threads, call)
-        args.call = describe(call, self.launcher.tag)
-        self.launcher.launch("plan", args, 1, threads)
-        return routes, 0
-
-    def _move_args(
-        self, call: Call, routes: Routes, payload: Payload, orders: Tensor | None = None
-    ) -> tuple[_native.MoveArgs, Fields]:
-        types = field_types(payload)
-        args = _native.MoveArgs()
-        args.call = describe(call, self.launcher.tag)
-        args.send_index, args.rank_prefix, args.stamp = addresses(routes)
-        args.field_bytes = [0 if kind is None else kind.num_bytes for kind in types]
-        slots = payload.topk_weights if payload.topk_idx is None else payload.topk_idx
-        args.num_tokens, args.topk = routes[0].shape[0], 0 if slots is None else slots.shape[1]
-        if orders is not None:
-            args.is_by_slot, args.orders, args.order_width = (
-                True,
-                orders.data_ptr(),
-                orders.shape[2],
-            )
-        return args, types

@@ -11,6 +11,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from deep_ep_reference import BackendUnavailable
 
 from .. import settings
@@ -19,27 +21,31 @@ logger = logging.getLogger("deep_ep_fast")
 
 PROGRAMS = {  # Source files, and their kernels.
     "throughput": (
-        "announce",
+        "exchange_headers",
         "layout_int32",
         "layout_int64",
         "plan",
         "scatter",
         "gather_bfloat16",
+        "gather_expanded",
         "gather_float16",
         "gather_float32",
     ),
     "low_latency": ("low_latency_dispatch", "low_latency_combine", "mask"),
-    "slots": (
-        *("describe_slots", "count_slots", "number_slots", "arrange_slots"),
-        *("sum_expanded", "address_returns", "index_returns", "sum_returns"),
-    ),
-    "slot_decode": ("decode_dispatch", "decode_combine", "decode_any_combine"),
+    "local": ("expand", "reduce", "address_returns", "index_returns", "sum_returns"),
+    "elastic_decode": ("decode_dispatch", "decode_combine", "decode_any_combine"),
 }
 OLDEST_ARCHITECTURE = 80
 # Stated in full, since exact sums depend on them. CuPy's own RawModule would flush denormals.
 _FLAGS = ("--std=c++17", "--fmad=false", "--ftz=false", "--prec-div=true", "-default-device")
 _LOG_LINES = 12
 _DIGEST_BYTES = hashlib.sha256().digest_size
+
+
+def how_to_install() -> str:
+    """Advice that names the extra for torch's version of CUDA."""
+    extra = f"cu{str(torch.version.cuda or 13).partition('.')[0]}"
+    return f'Install what is missing with: pip install "deep-ep-fast[{extra}]"'
 
 
 def source_folder() -> Path:
@@ -49,7 +55,7 @@ def source_folder() -> Path:
 
 
 def cubins_for(architecture: int, programs: Collection[str] = PROGRAMS) -> dict[str, bytes]:
-    """Each program, for a GPU of compute capability `architecture` / 10. They compile at once."""
+    """Compiles the programs in parallel. `architecture` is such as 90, for sm_90."""
     with ThreadPoolExecutor(len(programs)) as threads:
         cubins = threads.map(partial(cubin_for, architecture), programs)
         return dict(zip(programs, cubins, strict=True))
@@ -63,7 +69,11 @@ def cubin_for(
     link: Callable[[bytes], bytes] | None = None,
     version: str = "",
 ) -> bytes:
-    """`includes[0]` counts among the sources. `version` names all else that matters."""
+    """Compiles kernels/`program`.cu and passes it through `link`, unless the result is cached.
+
+    The cache key covers the flags, NVRTC's version, csrc/ and the headers in `includes[0]`.
+    `version` must identify the other includes, and whatever `link` adds.
+    """
     if architecture < OLDEST_ARCHITECTURE:
         raise BackendUnavailable(
             f"this GPU is sm_{architecture}, and the kernels need sm_{OLDEST_ARCHITECTURE} (A100) "
@@ -86,15 +96,14 @@ def cubin_for(
 
 def _nvrtc() -> Any:
     try:
-        from cupy_backends.cuda.libs import nvrtc
+        import cupy
 
-        nvrtc.getVersion()
+        cupy.cuda.nvrtc.getVersion()
     except (ImportError, RuntimeError, OSError) as error:
         raise BackendUnavailable(
-            f"CuPy and NVRTC are needed to compile the kernels ({error}). "
-            "Install this package with the extra that matches torch's CUDA: [cu12] or [cu13]."
+            f"CuPy and NVRTC are needed to compile the kernels ({error}). {how_to_install()}"
         ) from error
-    return nvrtc
+    return cupy.cuda.nvrtc
 
 
 def _compile(nvrtc: Any, architecture: int, flags: tuple[str, ...], name: str) -> bytes:
@@ -107,7 +116,7 @@ def _compile(nvrtc: Any, architecture: int, flags: tuple[str, ...], name: str) -
     program = nvrtc.createProgram(main.read_text(), main.name, [], [])
     try:
         nvrtc.compileProgram(program, [*flags, f"-I{main.parent}"])
-        return bytes(nvrtc.getCUBIN(program)) + b"\0"  # CuPy cuts it off, as from a string.
+        return bytes(nvrtc.getCUBIN(program)) + b"\0"  # CuPy drops the last byte, a NUL.
     except nvrtc.NVRTCError as error:
         log = "\n".join(nvrtc.getProgramLog(program).splitlines()[:_LOG_LINES])
         raise BackendUnavailable(f"the kernels do not compile ({error}):\n{log}") from error
@@ -127,12 +136,12 @@ def _read_cached(path: Path) -> bytes | None:
 
 def _write_cached(path: Path, cubin: bytes) -> None:
     """Renaming is atomic, so any number of ranks may fill the cache at once, without a lock."""
-    draft = path.with_suffix(f".{uuid.uuid4().hex}")
+    temporary = path.with_suffix(f".{uuid.uuid4().hex}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        draft.write_bytes(hashlib.sha256(cubin).digest() + cubin)
-        os.replace(draft, path)
+        temporary.write_bytes(hashlib.sha256(cubin).digest() + cubin)
+        os.replace(temporary, path)
     except OSError as error:
         logger.warning("Kernels are not cached (%s). Set DEEP_EP_FAST_CACHE_DIR.", error)
         with suppress(OSError):
-            draft.unlink()
+            temporary.unlink()

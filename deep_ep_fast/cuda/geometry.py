@@ -1,6 +1,8 @@
 """Grids, rings and shared memory for the kernels that move rows. None of it changes a result."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from deep_ep_reference import Call
 
@@ -17,12 +19,23 @@ _WARP_LOAD_BYTES = 32 * 16
 _LARGE_WINDOW_BYTES = 8 << 20
 _SATURATING_BYTES = 512 << 10  # More than this in flight only makes stores queue.
 _FEW_WORKERS = 8
-_FEW_BLOCKS = 5  # These are bound by their SMs, and not by memory.
+FEW_BLOCKS = 5  # These are bound by their SMs, and not by memory.
 _WINDOW_FOR_WHOLE_ROWS = 2 << 20  # Per block, as is the next.
 _WINDOW_FOR_PARTS = 384 << 10
 _PART_BYTES = 2560
 
-Grid = tuple[int, int, int]  # Blocks, threads and shared bytes.
+
+class MoveGrid(NamedTuple):
+    """As in csrc/host/queue.h. `MoveArgs` in csrc/protocol.h describes the last five."""
+
+    blocks: int
+    threads: int
+    shared_bytes: int
+    buffer_bytes: int
+    stream_warps: int = 0
+    ring_slots: int = 0
+    ring_slot_rows: int = 0
+    part_bytes: int = 0
 
 
 def staging_bytes_per_peer(num_ranks: int) -> int:
@@ -40,39 +53,42 @@ class Geometry:
     max_blocks: int  # This rank's share of the GPU's SMs.
     cache_bytes: int  # And of its L2 cache.
     shared_bytes: int  # For a block's buffers; 0 without bulk copies.
-    starts_early: bool  # Whether a low-latency kernel may be launched while the last one ends.
+    programmatic_launch: bool  # Whether a low-latency kernel may start while the last one ends.
 
-    def scatter(self, args: _native.MoveArgs, call: Call) -> Grid:
-        """Fills in the sizes in `args`, as `gather` does."""
+    def scatter(self, field_bytes: Sequence[int], call: Call) -> MoveGrid:
         blocks = min(call.num_sms, self.max_blocks)
-        saturates = blocks * _FEW_WORKERS * args.field_bytes[0] >= _SATURATING_BYTES
+        saturates = blocks * _FEW_WORKERS * field_bytes[0] >= _SATURATING_BYTES
         workers = _FEW_WORKERS if saturates else _native.MAX_WORKER_WARPS
         window = max(_LARGE_WINDOW_BYTES, self.cache_bytes // 2)
-        return self._configure(args, call, blocks, workers, window)
+        return self._configure(field_bytes, call, blocks, workers, window)
 
-    def gather(self, args: _native.MoveArgs, call: Call) -> Grid:
+    def gathers(self, field_bytes: Sequence[int], call: Call) -> list[MoveGrid]:
+        """Through the rings; in place; and with sums, whose uneven times need large rings."""
+        staged = self._gather(field_bytes, call, in_place=self.num_ranks == 1)
+        in_place = self._gather(field_bytes, call, in_place=True)
+        return [staged, in_place, in_place._replace(blocks=staged.blocks)]
+
+    def _gather(self, field_bytes: Sequence[int], call: Call, in_place: bool) -> MoveGrid:
         """Rings that stay in the L2 cache halve the traffic to memory, but feed fewer warps."""
         blocks, window = min(call.num_sms, self.max_blocks), self.cache_bytes // 2
-        if args.in_arena or blocks <= _FEW_BLOCKS:
+        if in_place or blocks <= FEW_BLOCKS:
             window = max(window, _LARGE_WINDOW_BYTES, blocks * _WINDOW_FOR_WHOLE_ROWS)
         else:
-            blocks = min(blocks, max(_FEW_BLOCKS, window // _WINDOW_FOR_PARTS))
-        args.part_bytes = _SLOT_BYTES if window >= blocks * _WINDOW_FOR_WHOLE_ROWS else _PART_BYTES
-        return self._configure(args, call, blocks, _native.MAX_WORKER_WARPS, window)
+            blocks = min(blocks, max(FEW_BLOCKS, window // _WINDOW_FOR_PARTS))
+        part_bytes = _SLOT_BYTES if window >= blocks * _WINDOW_FOR_WHOLE_ROWS else _PART_BYTES
+        grid = self._configure(field_bytes, call, blocks, _native.MAX_WORKER_WARPS, window)
+        return grid._replace(part_bytes=part_bytes)
 
     def _configure(
-        self, args: _native.MoveArgs, call: Call, blocks: int, workers: int, window_bytes: int
-    ) -> Grid:
+        self, field_bytes: Sequence[int], call: Call, blocks: int, workers: int, window_bytes: int
+    ) -> MoveGrid:
         """`window_bytes` is the part of the staging that this call's rings use."""
-        args.buffer_bytes = buffer_bytes = warp_buffer_bytes(self.shared_bytes, workers)
-        args.stream_warps = workers // 2
-
-        field_bytes = args.field_bytes
+        buffer_bytes = warp_buffer_bytes(self.shared_bytes, workers)
         token_bytes = sum(field_bytes)
         capacity = (staging_bytes_per_peer(self.num_ranks) - _RING_PADDING_BYTES) // token_bytes
-        slot_rows = max(1, min(_SLOT_BYTES // field_bytes[0], _MAX_SLOT_ROWS, capacity))
+        ring_slot_rows = max(1, min(_SLOT_BYTES // field_bytes[0], _MAX_SLOT_ROWS, capacity))
         window = window_bytes // max(self.num_ranks - 1, 1) // token_bytes
         ring_rows = min(capacity, window, call.max_staged_rows or window)
-        args.slot_rows = slot_rows
-        args.ring_slots = max(1, min(ring_rows // slot_rows, _native.MAX_RING_SLOTS))
-        return blocks, (workers + 1) * 32, workers * buffer_bytes
+        ring_slots = max(1, min(ring_rows // ring_slot_rows, _native.MAX_RING_SLOTS))
+        launch = blocks, (workers + 1) * 32, workers * buffer_bytes
+        return MoveGrid(*launch, buffer_bytes, workers // 2, ring_slots, ring_slot_rows)

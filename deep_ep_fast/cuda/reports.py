@@ -1,7 +1,6 @@
 """Translates between the kernels' words and the signatures and errors of the backend interface."""
 
 import zlib
-from functools import lru_cache
 
 import torch
 
@@ -19,18 +18,19 @@ from deep_ep_reference import (
     EPError,
     Signature,
     Sums,
-    verdict,
+    validation,
 )
 
+from ..interface import CACHED_DISPATCH, COMBINE, DISPATCH
 from ..policy import LABELS
 from . import _native
-from ._native import FailureKind, Objection
+from ._native import ErrorCode, FailureKind
 
 OPERATIONS = (
     "start-up",
-    "dispatch",
-    "cached dispatch",
-    "combine",
+    DISPATCH,
+    CACHED_DISPATCH,
+    COMBINE,
     LOW_LATENCY_DISPATCH,
     LOW_LATENCY_COMBINE,
     LOW_LATENCY_BARRIER,
@@ -54,60 +54,60 @@ _TYPES = [value for value in vars(torch).values() if isinstance(value, torch.dty
 _NAMES = {_code(name): name for name in (None, *LABELS, *OPERATIONS, *Cast, *_TYPES)}
 
 
-@lru_cache(maxsize=1024)
 def encode(signature: Signature) -> tuple[int, ...]:
     """Sizes stand for themselves. The limits keep them far below the codes of names."""
     return tuple(value if isinstance(value, int) else _code(value) for value in signature)
 
 
-def lasting_error(report: _native.Report) -> EPError:
+def lasting_error(report: _native.Report, has_rebuilding_peer: bool) -> EPError:
     """The meaning of `report.failure`; csrc/protocol.h gives its bits."""
     kind, (declarer, missing) = FailureKind(report.failure >> 40 & 0xFF), report.blame()
     operation = str(_NAMES.get(report.operation))
     if kind == FailureKind.REJECTED:
         return rejection(report)
-    if kind == FailureKind.INTERRUPTED:
-        return verdict.interrupted(operation, declarer)
+    # With a rebuilding peer, some rank's host has cut short a wait that could only time out.
+    if kind == FailureKind.INTERRUPTED and not has_rebuilding_peer:
+        return validation.interrupted(operation, declarer)
     if kind == FailureKind.OVERRUN:
         return CapacityError(
             f"{operation} on rank {declarer}: graph replays left a hook outstanding for more than "
-            f"{_native.INBOX_SLOTS} calls, or ran one without its call. Replay each captured hook "
+            f"{_native.RECV_SLOTS} calls, or ran one without its call. Replay each captured hook "
             "once after its call."
         )
     if kind == FailureKind.UNMAPPED:
         return CapacityError(
             f"{operation} on rank {declarer}: the graph uses memory that was shared while "
-            f"{verdict.name_ranks(missing)} was masked. Warm up and capture it again."
+            f"{validation.name_ranks(missing)} was masked. Warm up and capture it again."
         )
-    return verdict.timed_out(operation, missing, report.timeout_ns / 1e9, declarer)
+    return validation.timed_out(operation, missing, report.timeout_ns / 1e9, declarer)
 
 
 def rejection(report: _native.Report) -> EPError:
-    """Judges the reported headers as the reference does, so that both give the same error."""
+    """Validates the reported headers as the reference does, so that both give the same error."""
     members = report.members()
-    error = verdict.judge({rank: _header(report, rank, False) for rank in members})
+    error = validation.validate({rank: _header(report, rank, False) for rank in members})
     # Rows are counted only once the ranks agree.
-    error = error or verdict.judge({rank: _header(report, rank, True) for rank in members})
+    error = error or validation.validate({rank: _header(report, rank, True) for rank in members})
     return error or EPError("a kernel rejected a call without a reason. Please report this.")
 
 
-def _header(report: _native.Report, rank: int, has_counts: bool) -> verdict.Header:
+def _header(report: _native.Report, rank: int, has_counts: bool) -> validation.Header:
     raw = report.header(rank)
-    signature = verdict.describe(_NAMES.get(word, word) for word in raw.signature)
+    signature = validation.describe(_NAMES.get(word, word) for word in raw.signature)
     refusal = None
-    if raw.objection == Objection.REFUSED:
+    if raw.error_code == ErrorCode.HOST_ERROR:
         refusal = raw.details[0], report.reason(rank).decode(errors="ignore")
-    elif raw.objection == Objection.BAD_EXPERT_ID:
+    elif raw.error_code == ErrorCode.BAD_EXPERT_ID:
         token, slot, value = raw.details
         num_experts = raw.signature[Signature._fields.index("num_experts")]
-        refusal = verdict.pack_refusal(
-            verdict.bad_expert_id(token, slot, value, num_experts, signature[0])
+        refusal = validation.pack_error(
+            validation.bad_expert_id(token, slot, value, num_experts, signature[0])
         )
-    elif raw.objection == Objection.MASKS_RANKS:
-        refusal = verdict.pack_refusal(ArgumentError(_MASKS_RANKS))
-    elif raw.objection == Objection.BAD_PLAN:
-        refusal = verdict.pack_refusal(verdict.empty_plan())
+    elif raw.error_code == ErrorCode.MASKS_RANKS:
+        refusal = validation.pack_error(ArgumentError(_MASKS_RANKS))
+    elif raw.error_code == ErrorCode.BAD_PLAN:
+        refusal = validation.pack_error(validation.empty_plan())
     elif has_counts and 0 < raw.fixed_rows < report.arriving_rows(rank):
-        overflow = verdict.too_few_rows(report.arriving_rows(rank), raw.fixed_rows)
-        refusal = verdict.pack_refusal(overflow)
-    return verdict.Header(signature, bool(raw.syncs), raw.stamp, refusal)
+        overflow = validation.too_few_rows(report.arriving_rows(rank), raw.fixed_rows)
+        refusal = validation.pack_error(overflow)
+    return validation.Header(signature, bool(raw.syncs), raw.plan_id, refusal)

@@ -1,44 +1,48 @@
-"""Starts the fast path: within a node here, and between nodes in ../fabric."""
+"""Starts the fast path: within a node here, and between nodes in ../rdma."""
 
 from collections.abc import Callable
 
 import torch
 
-from deep_ep_reference import BackendUnavailable, RollCall, Topology
+from deep_ep_reference import BackendUnavailable, StoreGroup, Topology
 
 from .. import settings
-from ..fabric.backend import FabricBackend
-from ..fabric.startup import start_fabric
 from ..policy import Policy
+from ..rdma.startup import start_rdma
 from . import _native, compiler, geometry, peers
 from .arena import Arena
 from .backend import CudaBackend
+from .base import FastBackend
 from .launcher import Launcher, load_programs
 from .stages import COMPILE_SECONDS, Stages
 
-FastBackend = CudaBackend | FabricBackend
-
-_EARLY_STARTS_IN_GRAPHS = 12030  # A driver version.
+_PROGRAMMATIC_LAUNCH_IN_GRAPHS = 12030  # A driver version.
 
 
 def start_cuda_backend(
-    roll: RollCall,
+    store_group: StoreGroup,
     topology: Topology,
     find_stream: Callable[[], torch.cuda.Stream],
     policy: Policy,
     low_latency_bytes: int,
+    processes: list[int],
 ) -> FastBackend:
-    """Collective. Raises the same `BackendUnavailable` on all ranks if any of them cannot start."""
+    """Collective. Raises the same `BackendUnavailable` on all ranks if any of them cannot start.
+
+    `processes` has each rank's process id, or 0 where it means nothing to this rank.
+    """
     if (largest := max(map(len, topology.nodes))) > _native.MAX_PEERS:
         raise BackendUnavailable(
             f"the kernels serve up to {_native.MAX_PEERS} ranks a node, not {largest}. Divide it "
             "with `node_id` or DEEP_EP_FAST_RANKS_PER_NODE."
         )
-    stages = Stages(roll, topology, policy.timeout, find_stream)
+    stages = Stages(store_group, topology, policy.stage_timeout, find_stream)
     try:
         if len(topology.nodes) > 1:
-            return start_fabric(stages)
-        return _Startup(stages).run(low_latency_bytes, policy.masks)
+            return start_rdma(stages)
+        backend = _Startup(stages).run(low_latency_bytes, policy.masks)
+        backend.launcher.endpoint.set_peers(processes)
+        return backend
     except BaseException:
         stages.undo()
         raise
@@ -53,9 +57,11 @@ class _Startup:
         stages.stage("compiling the kernels", self._compile, COMPILE_SECONDS)
         self._regions = stages.stage("allocating shared memory", self._allocate)
         stages.stage("mapping the peers' memory", self._connect)
-        stages.stage("the first exchange", lambda: self._backend.announce(stages.greeting, None))
-        hint = max(stages.roll.gather("start-up (size hints)", low_latency_bytes, stages.timeout))
-        self._backend.low_latency.reserve(hint, stages.greeting, isolates)
+        stages.stage("the first exchange", lambda: self._backend.announce(stages.handshake, None))
+        hint = max(
+            stages.store_group.gather("start-up (size hints)", low_latency_bytes, stages.timeout)
+        )
+        self._backend.low_latency.reserve(hint, stages.handshake, isolates)
         return self._backend
 
     def _compile(self) -> None:
@@ -65,7 +71,7 @@ class _Startup:
         stages, rank, num_ranks = self._stages, self._topology.rank, self._topology.num_ranks
         gpu, max_bytes = torch.cuda.get_device_properties(self._device), settings.arena_bytes()
         arena = Arena(
-            self._device,
+            self._device.index,
             gpu.total_memory // max(8, 4 * stages.sharers) if max_bytes is None else max_bytes,
         )
         stages.releases.append(arena.release)
@@ -76,26 +82,22 @@ class _Startup:
         stages.releases.append(endpoint.release)
         region = endpoint.allocate_region(geometry.staging_bytes_per_peer(num_ranks))
         kernels = load_programs(endpoint, self._cubins)
-        launcher = Launcher(endpoint, kernels, self._topology, self._device)
+        endpoint.set_kernels(kernels)
+        launcher = Launcher(endpoint, self._topology, self._device.index)
         stages.releases.append(launcher.release)
 
-        shared_bytes = min(
-            kernel.max_shared_bytes
-            for name, kernel in kernels.items()
-            if name.startswith(("scatter", "gather"))
-        )
         is_recent = stages.has_bulk_copies
         sizes = geometry.Geometry(
             num_ranks,
             stages.max_blocks,
             cache_bytes=gpu.L2_cache_size // stages.sharers,
-            shared_bytes=shared_bytes if is_recent else 0,
-            starts_early=is_recent and _native.driver_version() >= _EARLY_STARTS_IN_GRAPHS,
+            shared_bytes=stages.shared_bytes(kernels, is_local=False),
+            programmatic_launch=is_recent
+            and _native.driver_version() >= _PROGRAMMATIC_LAUNCH_IN_GRAPHS,
         )
-        self._backend = CudaBackend(
-            self._topology, launcher, arena, sizes, settings.combine_pulls()
-        )
-        self._backend.reset(stages.roll.series, stages.timeout)
+        local_bytes, pulls = stages.shared_bytes(kernels, is_local=True), settings.combine_pulls()
+        self._backend = CudaBackend(launcher, arena, sizes, self._device, local_bytes, pulls)
+        self._backend.reset(stages.store_group.rendezvous_id, stages.timeout)
         return region.hex()
 
     def _connect(self) -> None:

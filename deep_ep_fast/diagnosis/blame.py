@@ -6,7 +6,7 @@ from enum import Enum
 from typing import NamedTuple
 
 from .processes import Condition
-from .records import HOST_LANE, Entry, State, Testimony, Wait
+from .records import HOST_PROTOCOL, Entry, RankSnapshot, State, Wait
 
 
 class Cause(Enum):
@@ -22,97 +22,104 @@ class Cause(Enum):
     DATA_LOST = "made the call, but its data did not arrive"
 
 
-class Witness(NamedTuple):
+class RankInfo(NamedTuple):
+    """All that is known of one rank."""
+
     condition: Condition
-    testimony: Testimony | None  # Of a rank that does not answer: what its dump holds.
+    snapshot: RankSnapshot | None  # Taken from its dump if the rank does not answer.
 
     @property
     def is_silent(self) -> bool:
-        return self.condition is not Condition.ANSWERS
+        return self.condition is not Condition.RESPONSIVE
 
 
 class Finding(NamedTuple):
+    """`rank` is at fault, for it keeps the rank `waiter` in `wait`."""
+
     rank: int
     cause: Cause
     waiter: int
     wait: Wait
-    call: Entry | None = None  # The one of `rank` that the cause is about.
+    call: Entry | None = None  # The call of `rank` that the cause refers to.
 
 
-def find_causes(witnesses: Mapping[int, Witness]) -> list[Finding]:
-    """One for each rank at fault. The first is that of the earliest wait."""
+def find_causes(infos: Mapping[int, RankInfo]) -> list[Finding]:
+    """One finding for each rank at fault, starting with the rank that was awaited first."""
     waits = {
-        rank: witness.testimony.wait
-        for rank, witness in sorted(witnesses.items())
-        if witness.testimony and witness.testimony.wait and not witness.is_silent
+        rank: info.snapshot.wait
+        for rank, info in sorted(infos.items())
+        if info.snapshot and info.snapshot.wait and not info.is_silent
     }
+    for rank in [rank for rank in waits if _left_in_mid_call(rank, infos, waits)]:
+        del waits[rank]
     findings: dict[int, Finding] = {}
     for waiter, wait in sorted(waits.items(), key=lambda item: _order(item[1])):
         for rank in wait.awaited:
-            witness = witnesses.get(rank, Witness(Condition.UNKNOWN, None))
-            if rank != waiter and rank not in findings and (found := _judge(wait, witness)):
+            info = infos.get(rank, RankInfo(Condition.UNKNOWN, None))
+            if (
+                rank != waiter
+                and rank not in findings
+                and (found := _cause_of(wait, info, waits.get(rank)))
+            ):
                 findings[rank] = Finding(rank, found[0], waiter, wait, found[1])
     return list(findings.values()) or _break_cycle(waits)
 
 
+def _left_in_mid_call(rank: int, infos: Mapping[int, RankInfo], waits: Mapping[int, Wait]) -> bool:
+    """Whether the rank ended while its kernel waited for a peer, which now waits for it."""
+    snapshot = infos[rank].snapshot
+    if snapshot is None or not snapshot.ending or snapshot.failure:
+        return False
+    return any(other in waits and rank in waits[other].awaited for other in waits[rank].awaited)
+
+
 def _order(wait: Wait) -> tuple[bool, int, int]:
-    return wait.lane == HOST_LANE, wait.epoch, wait.phase
+    return wait.protocol == HOST_PROTOCOL, wait.epoch, wait.phase
 
 
-def _judge(wait: Wait, witness: Witness) -> tuple[Cause, Entry | None] | None:
-    """Why this rank does not do what `wait` awaits. None if it is itself held up."""
-    told = witness.testimony
-    last = told.entries[-1] if told and told.entries else None
-    if told is not None and told.ending and told.wait is None:
+def _cause_of(wait: Wait, info: RankInfo, own: Wait | None) -> tuple[Cause, Entry | None] | None:
+    """Why an awaited rank has not ended `wait`. None if it is itself held up, in the wait `own`."""
+    snapshot = info.snapshot
+    last = snapshot.entries[-1] if snapshot and snapshot.entries else None
+    if snapshot is not None and snapshot.ending and own is None:
         return Cause.LEFT, last
-    if told is None or witness.is_silent:
+    if snapshot is None or info.is_silent:
         return Cause.SILENT, last
 
-    has_sent = wait.epoch != 0 and told.sent.get(wait.lane, 0) >= wait.epoch
-    own = told.wait
-    if own is not None and (own.lane, own.epoch) == (wait.lane, wait.epoch):
+    has_sent = wait.epoch != 0 and snapshot.sent.get(wait.protocol, 0) >= wait.epoch
+    if own is not None and (own.protocol, own.epoch) == (wait.protocol, wait.epoch):
         has_sent = wait.epoch != 0 and own.phase >= wait.phase and has_sent
     if has_sent:
         return Cause.DATA_LOST, None
     if own is not None:
         return None
 
-    call = _first_open_call(told)
+    call = snapshot.first_open_call()
     if call is None:
-        if told.failure:
+        if snapshot.failure:
             is_late = last is not None and last.site.operation == wait.site.operation
             return (
-                Cause.TOO_LATE if is_late and "PeerTimeout" in told.failure else Cause.FAILED,
+                Cause.TOO_LATE if is_late and "PeerTimeout" in snapshot.failure else Cause.FAILED,
                 last,
             )
-        return Cause.OTHER_GROUP if told.elsewhere else Cause.NO_CALL, last
+        return Cause.OTHER_GROUP if snapshot.elsewhere else Cause.NO_CALL, last
     if call.state is State.LAUNCHED:
-        return Cause.TOO_LATE if told.failure else Cause.GPU_BEHIND, call
+        return Cause.TOO_LATE if snapshot.failure else Cause.GPU_BEHIND, call
     is_same = call.site.operation == wait.site.operation
     return Cause.STUCK_INSIDE if is_same else Cause.OTHER_CALL, call
 
 
-def _first_open_call(told: Testimony) -> Entry | None:
-    """Kernels run in order, so all before a call that has sent are through, or have failed."""
-    oldest = None
-    for entry in reversed(told.entries):
-        if entry.state not in (State.ENTERED, State.LAUNCHED):
-            break
-        oldest = entry
-    return oldest
-
-
 def _break_cycle(waits: Mapping[int, Wait]) -> list[Finding]:
-    """Ranks await each other in different calls. The largest party is taken to be right."""
-    parties = {rank: (wait.lane, wait.epoch, wait.site.operation) for rank, wait in waits.items()}
-    if not parties:
+    """If ranks await each other in different calls, those outside the commonest are at fault."""
+    calls = {rank: (wait.protocol, wait.epoch, wait.site.operation) for rank, wait in waits.items()}
+    if not calls:
         return []
-    ((largest, _),) = Counter(parties.values()).most_common(1)
-    waiter = next(rank for rank in waits if parties[rank] == largest)
+    ((commonest, _),) = Counter(calls.values()).most_common(1)
+    waiter = next(rank for rank in waits if calls[rank] == commonest)
     return [
         Finding(rank, Cause.OTHER_CALL, waiter, waits[waiter], _as_entry(wait))
         for rank, wait in waits.items()
-        if parties[rank] != largest
+        if calls[rank] != commonest
     ]
 
 

@@ -3,11 +3,11 @@
 import re
 
 from deep_ep_reference import EPError
-from deep_ep_reference.verdict import first_line
+from deep_ep_reference.validation import first_line
 
 from ..cuda._native import CudaError
 from . import report
-from .records import State, Testimony
+from .records import RankSnapshot, State
 
 # The errors after which every CUDA call fails, as the driver and as torch word them.
 _FATAL = re.compile(
@@ -18,18 +18,19 @@ _FATAL = re.compile(
 
 
 def is_broken_by(error: BaseException) -> bool:
-    is_own = isinstance(error, CudaError) or not isinstance(error, EPError)  # Others quote peers.
+    # Any other EPError may merely quote the CUDA error of a peer.
+    is_own = isinstance(error, CudaError) or not isinstance(error, EPError)
     return is_own and bool(_FATAL.search(first_line(error)))
 
 
-def explain(error: BaseException, ours: Testimony) -> EPError:
+def explain(error: BaseException, ours: RankSnapshot) -> EPError:
     entries = ours.entries
     if entries and entries[-1].state in (State.ENTERED, State.RAISED):
-        entries = entries[:-1]  # The call that has noticed.
+        entries = entries[:-1]  # Leaves out the call that ran into the error.
     unfinished = [entry for entry in entries if entry.state is State.LAUNCHED]
-    verdict = "All of them had got through, so the fault lies in other code."
+    conclusion = "All of them had got through, so the fault lies in other code."
     if unfinished:
-        verdict = (
+        conclusion = (
             f"The GPU did not get through call {unfinished[0].number}. Suspect the kernels before "
             "and beside it, and tensors that were freed under it."
         )
@@ -38,7 +39,7 @@ def explain(error: BaseException, ours: Testimony) -> EPError:
         f"The error is: {first_line(error)}",
         "No kernel of this library traps, not even on a timeout. Its last calls were:",
         *report.last_calls(entries),
-        verdict,
+        conclusion,
         "To find the kernel, run again with CUDA_LAUNCH_BLOCKING=1 or under compute-sanitizer.",
     ]
     return EPError("\n".join(lines))

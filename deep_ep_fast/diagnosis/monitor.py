@@ -1,4 +1,4 @@
-"""Watches one group from a thread, so that trouble is told even if no Python call is made."""
+"""Watches one group from a thread, so that a failure is reported even if no call follows it."""
 
 import logging
 import multiprocessing
@@ -6,20 +6,21 @@ import os
 import sys
 import threading
 import time
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 import torch.distributed as dist
 
-from deep_ep_reference import EPError, PeerTimeout
+from deep_ep_reference import EPError, PeerTimeout, StoreGroup, rendezvous
+from deep_ep_reference.store_group import STORE_SECONDS
+from deep_ep_reference.waiting import Overdue, Stopwatch, within
 
-from . import endings, processes, report
-from .inquiry import Inquiry
-from .mailbox import Mailbox
-from .processes import Condition
-from .recorder import Recorder
-from .records import Identity, Testimony, Wait, name_call
+from . import processes, rebuilds, report, store_rpc
+from .rank_state import RankState
+from .records import Identity, RankSnapshot, Rebuild, Wait, name_call
 from .report import Report
+from .timeout_report import TimeoutReporter
 
 logger = logging.getLogger("deep_ep_fast")
 
@@ -32,82 +33,115 @@ _IDLE_SAVE_SECONDS = 1.0
 _EXIT_SECONDS = 1.0
 _TOGETHER_SECONDS = 0.25  # Timeouts this close, in two groups, are taken for one deadlock.
 _LINGER_SECONDS = 0.5  # For the peers to fetch the report, should this process host the store.
+_PAUSE_SECONDS = 1.0  # A shorter pause of this process is not reported.
 _LONGEST_EVENT = 500
+
+monitors: set["Monitor"] = set()  # Each stays here until its threads have ended.
 
 
 class Monitor:
-    def __init__(self, recorder: Recorder) -> None:
-        self.recorder = recorder
+    """Keeps the rank's dump current, logs long waits, and explains timeouts."""
+
+    def __init__(self, rank_state: RankState) -> None:
+        self.rank_state = rank_state
         self.look_for_failure: Callable[[], object] = lambda: None
         self.lock = threading.RLock()
-        self._series = self._restarts = 0  # The same on ranks that are in step.
-        self._mailbox: Mailbox | None = None
-        self._settled: tuple[EPError, EPError] | None = None
+        # These rise alike on all ranks, and tell the reports on successive failures apart.
+        self._generation = self._restarts = 0
+        self.masks = False  # Whether calls may go on without a rank.
+        self._rpc: store_rpc.StoreRpc | None = None
+        self._refused: Rebuild | None = None
+        self._pause = (0.0, 0.0)  # When this process's last pause ended, and its length.
+        self._settled: tuple[EPError, EPError] | None = None  # The failure, raw and explained.
         self._settled_at = 0.0
-        self._announced: object = None
-        self._farewell: Testimony | None = None
+        self._logged_wait: object = None
+        self._final_snapshot: RankSnapshot | None = None
         self._closed = threading.Event()
-        self._saving = threading.RLock()  # The last save must stay the last.
+        self._saving = threading.RLock()  # The watcher must not overwrite the final snapshot.
         self.watcher = threading.Thread(
             target=self._watch, name="deep-ep-fast watcher", daemon=True
         )
-        endings.enlist(self)
+        monitors.add(self)
         self.watcher.start()
 
-    def listen(self, group: dist.ProcessGroup, members: list[Identity]) -> None:
-        self.recorder.enrol(members)
-        store, token = group.get_group_store(), self.recorder.group.token
-        self._mailbox = Mailbox(store, token, group.rank(), len(members), self._testify)
-        endings.mind_store(group)
+    def listen(
+        self, group: dist.ProcessGroup, peers: StoreGroup, identities: list[Identity]
+    ) -> None:
+        """Starts to answer the peers' requests for snapshots."""
+        self.rank_state.set_identities(identities)
+        self._store, token, size = peers.store, self.rank_state.group.token, len(identities)
+        self._group, self._first_collectives = weakref.ref(group), rebuilds.collectives_of(group)
+        self._deadlock = rebuilds.Deadlock()
+        self._rpc = store_rpc.StoreRpc(
+            peers.store, token, peers.rank, size, self._snapshot, peers.delete_keys
+        )
+
+    def announce_rebuild(self, attempt: StoreGroup, missing: list[int]) -> None:
+        """After `close`: tells the missing ranks that this one waits in `attempt`."""
+        rebuild = Rebuild(attempt.rank, attempt.name, self._count_collectives())
+        store_rpc.announce_rebuild(attempt.store, self.rank_state.group.token, rebuild, missing)
+
+    @property
+    def has_rebuilding_peer(self) -> bool:
+        """Whether some rank has destroyed its buffers, and wants new ones."""
+        rpc = self._rpc
+        return rpc is not None and rpc.rebuild is not None
 
     def inquire(self, error: PeerTimeout, is_shared: bool = True) -> Report:
-        """Ranks share one report on a lasting failure, however late each learns of it."""
-        recorder = self.recorder
-        recorder.save(has_stack=True)
-        inquiry = Inquiry(error, recorder.group, recorder.roster, self._testify)
-        attempt = "" if is_shared else recorder.progress.last_roll
-        return inquiry.hold(self._mailbox, f"{self._series}/{self._restarts}/{attempt}")
+        """Collects the peers' snapshots, and reports who has caused the timeout.
+
+        Pass `is_shared` for a lasting failure: all ranks get one report, even if they ask late.
+        """
+        rank_state = self.rank_state
+        rank_state.save(has_stack=True)
+        reporter = TimeoutReporter(error, rank_state.group, rank_state.identities, self._snapshot)
+        attempt = "" if is_shared else rank_state.progress.last_round
+        found = reporter.report(self._rpc, f"{self._generation}/{self._restarts}/{attempt}")
+        (resumed, paused), wait = self._pause, rank_state.wait()
+        if wait is not None and paused and time.monotonic() - resumed < wait.seconds + paused:
+            return found._replace(text=f"{found.text}\n{self._describe_pause()}")
+        return found
 
     def settle(self, failure: EPError, ends_process: bool) -> EPError:
-        """A lasting failure as callers get it. The first to ask has it explained and logged."""
+        """The error to raise for a lasting failure. The first call explains it, and logs it."""
         with self.lock:
             if self._settled is None or not any(failure is known for known in self._settled):
-                self.recorder.failure = explained = failure
+                self.rank_state.failure = explained = failure
                 if isinstance(failure, PeerTimeout) and failure.needs_inquiry:
                     text, culprits, _ = self.inquire(failure)
-                    self.recorder.failure = explained = PeerTimeout(text, culprits)
+                    self.rank_state.failure = explained = PeerTimeout(text, culprits)
                 self._settled, self._settled_at = (failure, explained), time.monotonic()
-                self.recorder.save(has_stack=True)
+                self.rank_state.save(has_stack=True)
                 logger.error("%s: %s", type(explained).__name__, explained)
                 if ends_process:
                     _abort()
             return self._settled[1]
 
     @contextmanager
-    def starting_afresh(self, series: int | None = None) -> Iterator[None]:
-        """Inside, the backends forget their failures. `series` is that of a recovery."""
+    def starting_afresh(self, generation: int | None = None) -> Iterator[None]:
+        """Clears the failure after the block resets the backends. recover() passes `generation`."""
         with self.lock:
             self.log_masked_ranks()
             yield
-            self._settled = self.recorder.failure = None
-            self.recorder.masks.clear()
+            self._settled = self.rank_state.failure = None
+            self.rank_state.masks.clear()
             self._restarts += 1
-            if series is not None:
-                self._series, self._restarts = series, 0
+            if generation is not None:
+                self._generation, self._restarts = generation, 0
 
     def log_masked_ranks(self) -> None:
-        recorder = self.recorder
-        gauges, pending = recorder.gauges, recorder.progress.silenced
-        events = [] if gauges is None else gauges.take_silenced(recorder.journal)
+        rank_state = self.rank_state
+        kernels, pending = rank_state.kernel_status, rank_state.progress.silenced
+        events = [] if kernels is None else kernels.take_new_masks(rank_state.flight_recorder)
         with suppress(IndexError):  # Another thread may take them too.
             while pending:
                 events.append(pending.popleft())
         for call, ranks in events:
             event = (
-                f"{call}: rank {recorder.identity.rank} of {recorder.group} has masked "
-                f"{self._introduce(ranks)}, and goes on without those experts."
+                f"{call}: rank {rank_state.identity.rank} of {rank_state.group} has masked "
+                f"{self._name_ranks(ranks)}, and goes on without those experts."
             )
-            recorder.masks.append(event[:_LONGEST_EVENT])
+            rank_state.masks.append(event[:_LONGEST_EVENT])
             logger.warning("%s recover() readmits ranks that are alive.", event)
 
     @property
@@ -116,79 +150,129 @@ class Monitor:
 
     def close(self, ending: str = "has destroyed its buffers", is_exit: bool = False) -> None:
         """Never waits. The dump stays if anything has gone wrong."""
-        recorder, error = self.recorder, endings.exception_in_flight()
-        if self.is_closed or recorder.identity.pid != os.getpid():
+        rank_state, error = self.rank_state, _exception_in_flight()
+        if self.is_closed or rank_state.identity.pid != os.getpid():
             return
         self.log_masked_ranks()
         with self._saving:
-            self._farewell = recorder.save_ending(ending, error)
+            self._final_snapshot = rank_state.save_ending(ending, error)
             self._closed.set()
-        if recorder.failure is not None or self._farewell.wait is not None:
+        if rank_state.failure is not None or self._final_snapshot.wait is not None:
             return
-        # An exception may yet be caught, and a call of sys.exit cannot be seen from here.
+        # The exit status decides if an exception may yet be caught, or if sys.exit may have been
+        # given an error. The native exit hook sees it, except in multiprocessing's children.
         sees_status = multiprocessing.parent_process() is None
         if error is None and not (is_exit and sees_status):
-            recorder.file.remove()
+            rank_state.file.remove()
         else:
-            recorder.file.remove_on_clean_exit()
+            rank_state.file.remove_on_clean_exit()
 
-    def _testify(self) -> Testimony:
-        testimony, now = self.recorder.testify(), time.monotonic()
-        for other in list(endings.monitors - {self}):
+    def _snapshot(self) -> RankSnapshot:
+        snapshot, now = self.rank_state.snapshot(), time.monotonic()
+        for other in list(monitors - {self}):
             is_recent = other._settled is None or now - other._settled_at < _TOGETHER_SECONDS
-            if is_recent and not other.is_closed and (wait := other.recorder.wait()) is not None:
+            if is_recent and not other.is_closed and (wait := other.rank_state.wait()) is not None:
                 call = name_call(wait.site, wait.number)
-                awaited = other._introduce(wait.awaited)
-                testimony.elsewhere.append(f"{call} of {other.recorder.group} awaits {awaited}")
-        return testimony
+                awaited = other._name_ranks(wait.awaited)
+                snapshot.elsewhere.append(f"{call} of {other.rank_state.group} awaits {awaited}")
+        return snapshot
 
     def _watch(self) -> None:
-        recorder, saved, count, last_call = self.recorder, 0.0, 0, time.monotonic()
+        rank_state, saved, count, last_call = self.rank_state, 0.0, 0, time.monotonic()
+        stopwatch = Stopwatch()
         while not self._closed.wait(_TICK_SECONDS):
-            recorder.file.pulse()
+            rank_state.file.heartbeat()
+            stopwatch.read(_TICK_SECONDS)
+            if stopwatch.paused > _PAUSE_SECONDS:
+                self._note_pause(stopwatch.paused)
             self.look_for_failure()
             self.log_masked_ranks()
-            now, wait = time.monotonic(), recorder.wait()
-            if wait is not None and wait.seconds >= LONG_WAIT_SECONDS and not recorder.failure:
-                self._announce(wait)
-            if recorder.journal.count != count:
-                count, last_call = recorder.journal.count, now
+            now, wait = time.monotonic(), rank_state.wait()
+            if wait is not None and wait.seconds >= LONG_WAIT_SECONDS and not rank_state.failure:
+                self._log_long_wait(wait)
+            self._look_for_deadlock(wait, now)
+            if rank_state.flight_recorder.count != count:
+                count, last_call = rank_state.flight_recorder.count, now
             is_idle = now - last_call >= _SAVE_SECONDS
             is_asleep = now - last_call >= 2 * _IDLE_SAVE_SECONDS and wait is None
             if now - saved >= (_IDLE_SAVE_SECONDS if is_asleep else _SAVE_SECONDS):
                 saved = now
                 with self._saving:
                     if not self.is_closed:
-                        recorder.save(has_stack=is_idle)
+                        rank_state.save(has_stack=is_idle)
+            stopwatch = (
+                Stopwatch()
+            )  # Restarted here, so that writing a report is not taken for a pause.
         self.look_for_failure = lambda: None
-        if self._mailbox is not None and self._farewell is not None:
-            self._mailbox.leave(self._farewell)
-            self._mailbox.listener.join(_EXIT_SECONDS)
-        self._mailbox = None
-        endings.monitors.discard(self)
+        if self._rpc is not None and self._final_snapshot is not None:
+            self._rpc.leave(self._final_snapshot)
+            self._rpc.listener.join(_EXIT_SECONDS)
+        self._rpc = None
+        monitors.discard(self)
 
-    def _announce(self, wait: Wait) -> None:
-        occasion = (wait.site, wait.number, wait.lane, wait.epoch)
-        if occasion != self._announced:
-            self._announced, recorder = occasion, self.recorder
+    def _note_pause(self, seconds: float) -> None:
+        self._pause = time.monotonic(), seconds
+        if self.rank_state.wait() is not None and self.rank_state.failure is None:
+            logger.warning("%s", self._describe_pause())
+
+    def _describe_pause(self) -> str:
+        return (
+            f"Rank {self.rank_state.identity.rank} was itself paused for {self._pause[1]:.0f} s "
+            "while it waited: by a signal, a debugger or native code that held the GIL."
+        )
+
+    def _look_for_deadlock(self, wait: Wait | None, now: float) -> None:
+        rank_state, rebuild = self.rank_state, None if self._rpc is None else self._rpc.rebuild
+        if rebuild is None or rebuild is self._refused:
+            return
+        if rank_state.kernel_status is not None:  # Set this before any rank ends its waits.
+            rank_state.kernel_status.has_rebuilding_peer = True
+        wait = None if self.masks else wait
+        counts, thread = self._count_collectives(), rank_state.flight_recorder.thread
+        if not self._deadlock.is_found(rebuild, wait, self._group(), counts, thread, now):
+            return
+        self._refused, rank = rebuild, rank_state.identity.rank
+        reason = rebuilds.reason(rank, rebuild)
+        with suppress(RuntimeError, Overdue):
+            within(
+                STORE_SECONDS, lambda: rendezvous.refuse(self._store, rebuild.attempt, rank, reason)
+            )
+        if wait is not None:
+            rank_state.progress.is_deserted = True
+            if rank_state.kernel_status is not None:
+                rank_state.kernel_status.end_waits()
+
+    def _count_collectives(self) -> list[int]:
+        counts = zip(rebuilds.collectives_of(self._group()), self._first_collectives, strict=False)
+        return [now - first for now, first in counts]
+
+    def _log_long_wait(self, wait: Wait) -> None:
+        occasion = (wait.site, wait.number, wait.protocol, wait.epoch)
+        if occasion != self._logged_wait:
+            self._logged_wait, rank_state = occasion, self.rank_state
             logger.warning(
                 "%s: rank %d of %s has waited %.0f s for %s, and still waits.",
-                *(name_call(wait.site, wait.number), recorder.identity.rank, recorder.group),
-                *(wait.seconds, self._introduce(wait.awaited) or "the group's all-to-all"),
+                *(name_call(wait.site, wait.number), rank_state.identity.rank, rank_state.group),
+                *(wait.seconds, self._name_ranks(wait.awaited) or "the group's all-to-all"),
             )
 
-    def _introduce(self, ranks: list[int]) -> str:
-        roster = self.recorder.roster
-        if len(ranks) > report.RANKS_IN_FULL or not roster:
+    def _name_ranks(self, ranks: list[int]) -> str:
+        identities = self.rank_state.identities
+        if len(ranks) > report.RANKS_IN_FULL or not identities:
             return report.some_ranks(ranks)
         names = []
         for rank in ranks:
-            condition = processes.condition_of(roster[rank])
-            is_gone = condition in (Condition.DEAD, Condition.STOPPED)
+            condition = processes.condition_of(identities[rank])
             names.append(
-                f"{roster[rank]}, which is {condition.value}" if is_gone else str(roster[rank])
+                f"{identities[rank]}" + f", which is {condition.value}" * condition.is_gone
             )
         return "; ".join(names)
+
+
+def _exception_in_flight() -> BaseException | None:
+    """The exception that is unwinding the stack, or that has ended the program."""
+    error = sys.exc_info()[1] or getattr(sys, "last_value", None)
+    return None if isinstance(error, SystemExit) and not error.code else error
 
 
 def _abort() -> None:

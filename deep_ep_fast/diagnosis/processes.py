@@ -25,16 +25,22 @@ _collector_lock = threading.RLock()
 
 
 class Condition(Enum):
-    ANSWERS = "answers"
+    """The state of a rank's process, as far as another process can tell."""
+
+    RESPONSIVE = "answers"
     DEAD = "dead"
     STOPPED = "stopped"
-    MUTE = "alive, but does not answer"
+    UNRESPONSIVE = "alive, but does not answer"
     ENDED_FIRST = "its dump ends before the others"
     UNKNOWN = "unknown"
 
+    @property
+    def is_gone(self) -> bool:
+        return self in (Condition.DEAD, Condition.STOPPED)
+
 
 def host_identity() -> str:
-    """Containers that have networks of their own count as hosts, as they do for their sockets."""
+    """Equal for processes that share a loopback interface. A container may have its own."""
     return _namespace("net")
 
 
@@ -52,16 +58,18 @@ def identify(rank: int, uses_gpu: bool) -> Identity:
 
 
 def is_neighbour(other: Identity) -> bool:
+    """Whether that process can be seen in this one's /proc."""
     return bool(other.started) and other.pid_space == _namespace("pid")
 
 
 def condition_of(silent: Identity) -> Condition:
+    """Looks up a rank that has not answered, so a running process counts as unresponsive."""
     if not is_neighbour(silent):
         return Condition.UNKNOWN
     stat = _stat(silent.pid)
     if not stat or stat[_START_FIELD] != silent.started or stat[_STATE_FIELD] in "ZX":
         return Condition.DEAD
-    return Condition.STOPPED if stat[_STATE_FIELD] in "Tt" else Condition.MUTE
+    return Condition.STOPPED if stat[_STATE_FIELD] in "Tt" else Condition.UNRESPONSIVE
 
 
 def listens_on(port: int) -> bool:
@@ -80,7 +88,7 @@ def listens_on(port: int) -> bool:
 
 
 def stack_at(error: BaseException) -> list[str]:
-    """Where it was raised."""
+    """The innermost frames of the place that raised the error, outermost first."""
     frames = list(traceback.walk_tb(error.__traceback__))[-_STACK_FRAMES:]
     return [_name_frame(frame, line) for frame, line in frames]
 
@@ -104,16 +112,26 @@ def _without_collections() -> Iterator[None]:
                 gc.enable()
 
 
-@_without_collections()
+@contextmanager
+def innermost_frame(thread: int) -> Iterator[FrameType | None]:
+    """The thread's current frame, or the main thread's if `thread` has ended."""
+    with _without_collections():
+        frames = sys._current_frames()
+        try:
+            yield frames.get(thread) or frames.get(threading.main_thread().ident or 0)
+        finally:
+            # The dict holds this very frame. That cycle would keep other threads' tensors alive.
+            frames.clear()
+
+
 def stack_of(thread: int) -> list[str]:
-    """Its innermost frames, outermost first. The main thread's, if that one has ended."""
-    frames = sys._current_frames()
-    frame = frames.get(thread) or frames.get(threading.main_thread().ident or 0)
+    """The thread's innermost frames, outermost first."""
     lines: list[str] = []
-    while frame is not None and len(lines) < _STACK_FRAMES:
-        lines.insert(0, _name_frame(frame, frame.f_lineno))
-        frame = frame.f_back
-    frames.clear()  # It holds this very frame, and the cycle would keep other threads' tensors.
+    with innermost_frame(thread) as frame:
+        while frame is not None and len(lines) < _STACK_FRAMES:
+            lines.insert(0, _name_frame(frame, frame.f_lineno))
+            frame = frame.f_back
+        del frame  # It may be this very frame, which would then refer to itself.
     return lines
 
 
@@ -145,7 +163,7 @@ def _global_rank() -> int | None:
 
 
 def _gpu() -> str | None:
-    """With the start of its UUID, as `nvidia-smi -L` lists it: numbers differ between processes."""
+    """Names the current GPU by index and by UUID, since indices differ between processes."""
     with suppress(RuntimeError, AssertionError):  # Start-up will say what is wrong with it.
         if torch.cuda.is_available():
             index = torch.cuda.current_device()

@@ -1,11 +1,15 @@
-"""What a rank tells of itself: to its peers through the store, and to `explain` in its dump."""
+"""The records of a rank's state. Peers get them through the store, and `explain` from the dump.
 
-from dataclasses import dataclass, field
+The order of the tuples' fields and the names of `RankSnapshot`'s are part of the dump format.
+"""
+
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 RECOVERY = "recover()"
-HOST_LANE = "host"  # Of waits in the reference and in start-up. Kernels have one for each mode.
+LISTED_CALLS = 6  # A report lists this many of a rank's last calls.
+HOST_PROTOCOL = "host"  # Marks waits on the host, in the reference or in start-up.
 
 
 class State(IntEnum):
@@ -31,7 +35,7 @@ def name_call(site: Site, number: int) -> str:
 
 
 class Entry(NamedTuple):
-    """One call in a rank's journal."""
+    """One call in a rank's flight recorder."""
 
     number: int
     time: float
@@ -49,9 +53,9 @@ class Identity(NamedTuple):
     host: str
     gpu: str | None
     pid: int
-    pid_space: str  # Equal where a pid means the same process.
-    started: str  # Tells the process from a later one with its pid.
-    dump: str | None = None
+    pid_space: str  # Names the host and the pid namespace, within which pids can be compared.
+    started: str  # The start time, which tells the process from a later one with its pid.
+    dump: str | None = None  # The path of its dump.
 
     def __str__(self) -> str:
         known = [f"host {self.host}", *filter(None, [self.gpu]), f"pid {self.pid}"]
@@ -61,48 +65,64 @@ class Identity(NamedTuple):
 
 
 class Wait(NamedTuple):
-    """A long wait that goes on, or that a failure has ended."""
+    """A long wait for other ranks, which is still going on or has ended in a failure."""
 
     site: Site
     number: int  # 0 in a graph replay.
     awaited: list[int]
     seconds: float
-    lane: str = HOST_LANE
-    epoch: int = 0  # Counts the lane's steps alike on all ranks. 0 if there is no such count.
-    phase: int = 0  # Rises within a step.
+    protocol: str = HOST_PROTOCOL  # For a kernel's wait, "throughput" or "low latency".
+    epoch: int = 0  # Counts the protocol's steps alike on all ranks. 0 if there is no such count.
+    phase: int = 0  # Orders the waits within one epoch.
 
 
 class GpuProgress(NamedTuple):
-    sent: dict[str, int]  # The last epoch of each lane for which this rank has done its part.
+    sent: dict[str, int]  # By protocol: the last epoch in which this rank has sent its data.
     states: dict[int, State]  # By call number.
 
 
 @dataclass
-class Testimony:
+class RankSnapshot:
+    """What one rank was doing at one moment."""
+
     identity: Identity
     time: float
     entries: list[Entry] = field(default_factory=list)  # Oldest first.
     wait: Wait | None = None
     sent: dict[str, int] = field(default_factory=dict)
     stack: list[str] = field(default_factory=list)
-    failure: str = ""  # Its first line.
-    report: str = ""  # All of it. Only in dumps.
+    failure: str = ""  # The first line of the error that has failed the group's buffers.
+    report: str = ""  # That error's whole text. Only dumps hold it.
     ending: str = ""  # How it left the group, if it has.
-    masks: list[str] = field(default_factory=list)  # Those that timeouts have set.
-    elsewhere: list[str] = field(default_factory=list)  # Its waits in other groups.
+    masks: list[str] = field(default_factory=list)  # A sentence for each recent masking of ranks.
+    elsewhere: list[str] = field(default_factory=list)  # A sentence for each wait in another group.
 
-    @staticmethod
-    def from_json(told: dict[str, Any]) -> "Testimony":
-        testimony = Testimony(**told)
-        testimony.identity = Identity(*told["identity"])
-        testimony.entries = [
-            Entry(number, time, tokens, State(state), Site(*site))
-            for number, time, tokens, state, site in told.get("entries", ())
-        ]
-        if told.get("wait") is not None:
-            site, *rest = told["wait"]
-            testimony.wait = Wait(Site(*site), *rest)
-        return testimony
+    def abridged(self) -> "RankSnapshot":
+        """With only the calls that a report can use: the last few, and the oldest open one."""
+        kept = self.entries[-LISTED_CALLS:]
+        if (oldest := self.first_open_call()) is not None and oldest not in kept:
+            kept.insert(0, oldest)
+        return replace(self, entries=kept)
+
+    def first_open_call(self) -> Entry | None:
+        """The oldest call that has yet to send.
+
+        Kernels run in order, so the search ends at the last call that has sent, or has failed.
+        """
+        oldest = None
+        for entry in reversed(self.entries):
+            if entry.state not in (State.ENTERED, State.LAUNCHED):
+                break
+            oldest = entry
+        return oldest
+
+
+class Rebuild(NamedTuple):
+    """A rank has destroyed its buffers, and waits for the others to build new ones."""
+
+    rank: int
+    attempt: str  # The name of the rendezvous that it waits in.
+    collectives: list[int]  # The torch collectives that it has issued since start-up.
 
 
 class Group(NamedTuple):

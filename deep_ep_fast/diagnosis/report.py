@@ -1,24 +1,26 @@
-"""Words the findings for whoever has to act on them."""
+"""Turns the findings into the text of a report, with a remedy for each cause."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from deep_ep_reference.verdict import name_ranks
+from deep_ep_reference.validation import name_ranks
 
-from .blame import Cause, Finding, Witness, find_causes
+from .blame import Cause, Finding, RankInfo, find_causes
 from .processes import Condition
-from .records import Entry, Group, Identity, State, Testimony, name_call
+from .records import LISTED_CALLS, Entry, Group, Identity, RankSnapshot, State, name_call
 
 RANKS_IN_FULL = 4  # A whole node may be missing, and its ranks have the same to say.
 _RANKS_BY_NAME = 16
-_LISTED_CALLS = 6
 
 _SLOW = "If it is only slow, raise `timeout` or DEEP_EP_FAST_TIMEOUT."
 _SAME_ORDER = "All ranks must make the same calls in the same order, also ranks without tokens."
 _REMEDIES = {
     Cause.SILENT: "Look at that rank's log, and at dmesg on its host for a kill or an Xid error.",
-    Cause.LEFT: "Look at that rank's log for why it ended before the others.",
-    Cause.FAILED: "Mend that failure first.",
+    Cause.LEFT: (
+        "Look at that rank's log for why it left before the others. Once a rank has destroyed its "
+        "last buffer, all ranks must build new ones."
+    ),
+    Cause.FAILED: "Fix that failure first.",
     Cause.NO_CALL: f"Look there for a skipped call, a caught exception or a deadlock. {_SLOW}",
     Cause.OTHER_CALL: _SAME_ORDER,
     Cause.OTHER_GROUP: (
@@ -39,7 +41,9 @@ _REMEDIES = {
 _SILENCES = {
     Condition.DEAD: "is dead",
     Condition.STOPPED: "is stopped, by a signal or a debugger",
-    Condition.MUTE: "is alive, but does not answer: it may be in native code that holds the GIL",
+    Condition.UNRESPONSIVE: (
+        "is alive, but does not answer: it may be in native code that holds the GIL"
+    ),
     Condition.ENDED_FIRST: "had died or stopped while the others still waited",
     Condition.UNKNOWN: "does not answer: it is dead, stopped or out of reach",
 }
@@ -55,17 +59,17 @@ _PROGRESS = {
 class Report(NamedTuple):
     text: str
     culprits: list[int]
-    all_alive: bool  # The ranks at fault may yet come.
+    all_alive: bool  # Whether the ranks at fault are alive, and so may yet make the call.
 
 
 def write(
     group: Group,
-    roster: Mapping[int, Identity],
-    witnesses: Mapping[int, Witness],
+    identities: Mapping[int, Identity],
+    infos: Mapping[int, RankInfo],
     headline: str = "",
 ) -> Report | None:
-    """None if the witnesses show no rank at fault."""
-    findings = find_causes(witnesses)
+    """None if no rank is found to be at fault."""
+    findings = find_causes(infos)
     if not findings:
         return None
     first, culprits = findings[0], sorted(finding.rank for finding in findings)
@@ -78,17 +82,17 @@ def write(
         f"The call is {name_call(wait.site, wait.number)} of {group}.",
     ]
     for finding in findings[:RANKS_IN_FULL]:
-        lines += _describe(finding, roster, witnesses.get(finding.rank))
+        lines += _describe(finding, identities, infos.get(finding.rank))
     for cause in Cause:
         others = [found.rank for found in findings[RANKS_IN_FULL:] if found.cause is cause]
-        hosts = sorted({roster[rank].host for rank in others if rank in roster})
+        hosts = sorted({identities[rank].host for rank in others if rank in identities})
         if others:
             where = f" (on {', '.join(hosts[:_RANKS_BY_NAME])})" if hosts else ""
             lines.append(f"Each of {some_ranks(others)}{where} {cause.value}.")
     waiting = [
         rank
-        for rank, (_, told) in witnesses.items()
-        if told and told.wait and rank not in (*culprits, first.waiter)
+        for rank, (_, snapshot) in infos.items()
+        if snapshot and snapshot.wait and rank not in (*culprits, first.waiter)
     ]
     if waiting:
         lines.append(f"Only waiting: {some_ranks(waiting)}.")
@@ -102,13 +106,13 @@ def some_ranks(ranks: Sequence[int]) -> str:
     return name_ranks(sorted(ranks)[:_RANKS_BY_NAME]) + (f" and {more} more" if more > 0 else "")
 
 
-def who(rank: int, roster: Mapping[int, Identity]) -> str:
-    return str(roster.get(rank, f"rank {rank}"))
+def _who(rank: int, identities: Mapping[int, Identity]) -> str:
+    return str(identities.get(rank, f"rank {rank}"))
 
 
 def last_calls(entries: Sequence[Entry]) -> list[str]:
     lines = []
-    for entry in entries[-_LISTED_CALLS:]:
+    for entry in entries[-LISTED_CALLS:]:
         sizes = [f"{entry.tokens} tokens"] * (entry.tokens >= 0) + [entry.site.shape]
         shape = ", ".join(filter(None, sizes))
         lines.append(f"  {entry}{shape and ', '}{shape}: {_PROGRESS[entry.state]}")
@@ -116,38 +120,40 @@ def last_calls(entries: Sequence[Entry]) -> list[str]:
 
 
 def _describe(
-    finding: Finding, roster: Mapping[int, Identity], witness: Witness | None
+    finding: Finding, identities: Mapping[int, Identity], info: RankInfo | None
 ) -> list[str]:
-    condition, told = witness or Witness(Condition.UNKNOWN, None)
+    condition, snapshot = info or RankInfo(Condition.UNKNOWN, None)
     cause, call, said = finding.cause, finding.call, finding.cause.value
     if cause is Cause.SILENT:
-        said = _SILENCES[condition] if finding.rank in roster else "has not built its Buffer"
-    elif told is not None:
+        said = _SILENCES[condition] if finding.rank in identities else "has not built its Buffer"
+    elif snapshot is not None:
         said = {
-            Cause.LEFT: told.ending,
-            Cause.FAILED: f"{said}, with {told.failure.rstrip('.')}",
+            Cause.LEFT: snapshot.ending,
+            Cause.FAILED: f"{said}, with {snapshot.failure.rstrip('.')}",
             Cause.OTHER_CALL: f"{said}: {call}",
-            Cause.OTHER_GROUP: f"{said}: {'; '.join(told.elsewhere)}",
-            Cause.DATA_LOST: f"{said} at {who(finding.waiter, roster)}",
+            Cause.OTHER_GROUP: f"{said}: {'; '.join(snapshot.elsewhere)}",
+            Cause.DATA_LOST: f"{said} at {_who(finding.waiter, identities)}",
         }.get(cause, said)
-    lines = [f"{who(finding.rank, roster)} {said}."]
-    if told is None or cause is Cause.DATA_LOST:
+    lines = [f"{_who(finding.rank, identities)} {said}."]
+    if snapshot is None or cause is Cause.DATA_LOST:
         return lines
     if call is not None and cause is not Cause.OTHER_CALL:
-        lines.append(_last_seen(call, told, is_current=condition is Condition.ANSWERS))
-    if told.stack and cause not in (Cause.OTHER_GROUP, Cause.TOO_LATE):
+        lines.append(_last_seen(call, snapshot, is_current=condition is Condition.RESPONSIVE))
+    if snapshot.stack and cause not in (Cause.OTHER_GROUP, Cause.TOO_LATE):
         lines.append(
             "  Its stack:"
-            if condition is Condition.ANSWERS and not told.ending
+            if condition is Condition.RESPONSIVE and not snapshot.ending
             else "  Its last known stack:"
         )
-        lines += [f"    {frame}" for frame in told.stack]
+        lines += [f"    {frame}" for frame in snapshot.stack]
     return lines
 
 
-def _last_seen(call: Entry, told: Testimony, is_current: bool) -> str:
-    which = "last call was" if call == told.entries[-1] else "GPU has yet to run"
+def _last_seen(call: Entry, snapshot: RankSnapshot, is_current: bool) -> str:
+    which = "last call was" if call == snapshot.entries[-1] else "GPU has yet to run"
     age = (
-        f", {max(told.time - call.time, 0):.1f} s earlier" if is_current and not told.ending else ""
+        f", {max(snapshot.time - call.time, 0):.1f} s earlier"
+        if is_current and not snapshot.ending
+        else ""
     )
     return f"  Its {which} {call}{age}."

@@ -14,9 +14,9 @@ _keys = itertools.count()
 
 
 class Route(NamedTuple):
-    """What `combine` needs of a dispatch."""
+    """What `combine` needs of a dispatch. Only `weights` is meant to be read."""
 
-    weights: Tensor  # float32: each row's router weight.
+    weights: Tensor  # float32 [N]: each row's router weight.
     words: Tensor
     num_tokens: int
     topk: int
@@ -25,8 +25,16 @@ class Route(NamedTuple):
 class ExpertParallel:
     """Sends tokens to the ranks that hold their experts, and back. One can serve all layers.
 
-    All ranks build a group's first one together. With `max_tokens`, the same on all ranks, results
-    have a fixed size and the host never waits. Other keywords are those of `ElasticBuffer`.
+    It is differentiable, and can be compiled. All ranks build a group's first one together.
+
+    Args:
+        group: The R ranks among which the experts are divided, L to each.
+        num_experts: E, a multiple of R.
+        alignment: Each expert's rows are padded with zeros to a multiple of this.
+        max_tokens: If given, the most tokens of any rank, and the same on all. Results then have a
+            fixed size, and the host never waits.
+        num_sms: The most SMs that a call uses. 0 leaves the choice to the buffer.
+        options: Keywords of `ElasticBuffer`, whose errors it raises.
     """
 
     def __init__(
@@ -59,14 +67,36 @@ class ExpertParallel:
     def dispatch(
         self, x: Tensor, topk_idx: Tensor, topk_weights: Tensor
     ) -> tuple[Tensor, Tensor, Route]:
-        """Rows grouped by local expert, the offsets at which the groups end, and the route.
+        """Sends each token to its experts. All ranks must call it.
 
-        Each group is padded to `alignment` with rows of zeros.
+        Args:
+            x: `[T, H]` in BF16, FP16 or FP32.
+            topk_idx: int64 or int32 `[T, K]`: each slot's expert, or -1. No expert twice a token.
+            topk_weights: Floating-point `[T, K]`, which `combine` applies.
+
+        Returns:
+            rows: `[N, H]`, grouped by local expert.
+            offsets: int32 `[L]`: where each expert's rows end, as `grouped_mm` takes them.
+            route: A `Route` for `combine`.
+
+        Raises:
+            EPError: As `ElasticBuffer.dispatch`.
         """
         rows, weights, offsets, words = ops.dispatch(x, topk_idx, topk_weights.float(), self._key)
         return rows, offsets, Route(weights, words, *topk_idx.shape)
 
     def combine(self, rows: Tensor, route: Route) -> Tensor:
-        """Each token's sum of its experts' rows, times their router weights."""
+        """Sums each token's rows, times their router weights. All ranks must call it.
+
+        Args:
+            rows: `[N, width]` in BF16, FP16 or FP32: the experts' outputs.
+            route: The dispatch's.
+
+        Returns:
+            `[T, width]`, of the type of `rows`.
+
+        Raises:
+            EPError: As `ElasticBuffer.combine`.
+        """
         combined: Tensor = ops.combine(rows, *route, self._key)
         return combined

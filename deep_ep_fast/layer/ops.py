@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from deep_ep_reference import EPError, SlotForm
+from deep_ep_reference import ElasticForm, EPError
 
 from ..api.arguments import SUMMED_TYPES
 from ..api.elastic import ElasticBuffer
 from ..api.elastic_handle import EPHandle
-from . import routes
+from ..routes import RouteLayout, Routes, layout_for
 
 
 class Settings(NamedTuple):
@@ -28,17 +28,19 @@ class Layer:
     def __init__(self, buffer: ElasticBuffer, settings: Settings) -> None:
         self.buffer, self.settings = buffer, settings
 
-    def form(self, topk: int) -> SlotForm:
+    def form(self, topk: int) -> ElasticForm:
         num_experts, alignment, max_tokens, _ = self.settings
         is_fixed = max_tokens is not None
-        return SlotForm(
+        return ElasticForm(
             num_experts, topk, torch.int64, max_tokens or 0, is_fixed, True, alignment, True
         )
 
+    def layout(self, topk: int) -> RouteLayout:
+        return layout_for(self.buffer._session.topology, self.form(int(topk)))
+
     def handle(self, words: Tensor, num_tokens: int, topk: int, num_rows: int) -> EPHandle:
-        topology = self.buffer._session.topology
-        plan = routes.unpack(words, topology, self.form(topk), num_tokens, num_rows)
-        return EPHandle._following(plan, self.settings.num_sms)
+        routes = Routes.unpack(self.layout(topk), words, num_tokens, num_rows)
+        return EPHandle._following(routes, self.settings.num_sms)
 
 
 LAYERS: "weakref.WeakValueDictionary[int, Layer]" = weakref.WeakValueDictionary()
@@ -71,7 +73,7 @@ def dispatch(
     )
     assert isinstance(rows, Tensor) and weights is not None
     ends = handle.psum_num_recv_tokens_per_expert
-    return rows, weights, ends + -ends % alignment, routes.pack(handle._routes)
+    return rows, weights, ends + -ends % alignment, handle._routes.pack()
 
 
 @dispatch.register_fake
@@ -81,8 +83,8 @@ def _(
     found, (num_tokens, topk) = _find(layer), topk_idx.shape
     form, num_ranks = found.form(topk), found.buffer.num_ranks
     if form.is_fixed:
-        num_compact, num_rows = form.fixed_rows(num_ranks)
-        num_words = routes.length(form, num_ranks, num_tokens, num_compact)
+        num_rows = form.fixed_rows(num_ranks)[1]
+        num_words = found.layout(topk).plan_ends[0].word(num_tokens)
     else:
         context: Any = torch.library.get_ctx()
         num_words, num_rows = context.new_dynamic_size(), context.new_dynamic_size()

@@ -6,20 +6,25 @@ import torch
 from torch import Tensor
 
 from deep_ep_reference import (
-    Delivery,
-    Dispatched,
+    Call,
+    ElasticPlan,
     ExpertPlan,
-    ExpertRows,
     Layout,
-    Payload,
     Plan,
     RowStyle,
-    SlotPlan,
-    verdict,
+    Summary,
+    validation,
 )
+
+from ..interface import COMBINES, Form, Request, Result
+from ..routes import Routes
 
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _RECEIVED = ("recv_x", "recv_x's scales", "recv_topk_idx", "recv_topk_weights")
+_ROUTES = (
+    *("send_index", "rank_prefix", "sent_ids", "orders", "tokens", "slots", "ends"),
+    *("send_rows", "overflowed"),
+)
 _LAYOUT = (
     "num_tokens_per_rank",
     "num_tokens_per_rdma_rank",
@@ -53,21 +58,44 @@ def of_layout(got: Layout, wanted: Layout) -> Difference | None:
     return None
 
 
-def of_dispatch(got: Dispatched, wanted: Dispatched) -> Difference | None:
-    ours, theirs = (torch.tensor(one.slots_per_local_expert) for one in (got, wanted))
-    spot = (
-        _first("handle[0]", got.plan.rank_prefix, wanted.plan.rank_prefix)
-        or _first("the handle's routes", got.plan.send_index, wanted.plan.send_index)
-        or _first("num_recv_tokens_per_expert_list", ours, theirs)
-    )
-    return (
-        Difference(spot.text) if spot else of_received(wanted.plan, got.received, wanted.received)
-    )
+def of_results(
+    call: Call, form: Form, request: Request, got: Result, wanted: Result
+) -> Difference | None:
+    is_combine = call.signature.operation in COMBINES
+    if call.is_low_latency and is_combine:
+        assert request.topk_idx is not None
+        return of_weighted_sums(request.routes, request.topk_idx, got.rows, wanted.rows)
+    if call.is_low_latency:
+        return of_expert_rows(got, wanted)
+    if is_combine:
+        return of_combined(request.routes.compact, got, wanted)
+    if wanted.routes is not None and (difference := of_routes(got, wanted)):
+        return difference
+    routes = wanted.routes or request.routes
+    if form.elastic is not None and form.elastic.is_expanded:
+        return of_expanded(routes.elastic, form.style, got, wanted)
+    return of_received(routes.compact, got, wanted)
 
 
-def of_received(plan: Plan, got: Payload, wanted: Payload) -> Difference | None:
+def of_routes(got: Result, wanted: Result) -> Difference | None:
+    parts = {"handle[0]": "rank_prefix", "the handle's routes": "send_index"}
+    if wanted.routes.layout.form is not None:
+        parts = {
+            f"handle.{name}": part for name, part in zip(_SUMMARY, Summary._fields, strict=True)
+        }
+        kept = wanted.routes.layout.parts
+        parts |= {f"the handle's {part}": part for part in _ROUTES if part in kept}
+    for name, part in parts.items():
+        if spot := _first(name, got.routes.part(part), wanted.routes.part(part)):
+            return Difference(spot.text)
+    ours, theirs = torch.tensor(got.counts), torch.tensor(wanted.counts)
+    spot = _first("num_recv_tokens_per_expert_list", ours, theirs)
+    return spot and Difference(spot.text)
+
+
+def of_received(plan: Plan, got: Result, wanted: Result) -> Difference | None:
     ends = plan.rank_prefix[:, plan.topology.rank].tolist()
-    for name, ours, theirs in zip(_RECEIVED, got, wanted, strict=True):
+    for name, ours, theirs in zip(_RECEIVED, got[:4], wanted[:4], strict=True):
         defined = slice(ends[-1] if name.startswith("recv_x") else None)
         if ours is None or theirs is None:
             continue
@@ -80,38 +108,26 @@ def of_received(plan: Plan, got: Payload, wanted: Payload) -> Difference | None:
     return None
 
 
-def of_delivery(style: RowStyle, got: Delivery, wanted: Delivery) -> Difference | None:
-    for name, ours, theirs in zip(_SUMMARY, got.summary, wanted.summary, strict=True):
-        if spot := _first(f"handle.{name}", ours, theirs):
-            return Difference(spot.text)
-    for ours, theirs in zip(got.routes.tensors, wanted.routes.tensors, strict=True):
-        if ours is not got.routes.compact.stamp and (spot := _first("a route", ours, theirs)):
-            return Difference(spot.text)
-    return of_arranged(wanted.routes, style, got.received, wanted.received)
-
-
-def of_arranged(
-    routes: SlotPlan, style: RowStyle, got: Payload, wanted: Payload
+def of_expanded(
+    routes: ElasticPlan, style: RowStyle, got: Result, wanted: Result
 ) -> Difference | None:
-    if not routes.form.is_expanded:
-        return of_received(routes.compact, got, wanted)
     is_defined = torch.zeros(routes.num_rows, dtype=torch.bool, device=routes.slots.device)
-    is_defined[routes.slots[routes.slots >= 0]] = True
+    is_defined[routes.slots[(routes.slots >= 0) & (routes.slots < routes.num_rows)]] = True
     if style.zeroes_gaps:
         end = int(routes.ends[-1])
         is_defined[: end + -end % routes.form.alignment] = True
-    for name, ours, theirs in zip(_RECEIVED, got, wanted, strict=True):
+    for name, ours, theirs in zip(_RECEIVED, got[:4], wanted[:4], strict=True):
         if spot := _first(name, ours, theirs, rows=is_defined):
             return Difference(spot.text)
     return None
 
 
-def token_sent(plan: Plan, target: int, place: int) -> int | None:
-    tokens = (plan.send_index[:, target] == place).nonzero().flatten().tolist()
+def token_sent(routes: Routes, target: int, place: int) -> int | None:
+    tokens = (routes.part("send_index")[:, target] == place).nonzero().flatten().tolist()
     return int(tokens[0]) if tokens else None
 
 
-def of_combined(plan: Plan, got: Payload, wanted: Payload) -> Difference | None:
+def of_combined(plan: Plan, got: Result, wanted: Result) -> Difference | None:
     spot = _first("combined_x", got.rows, wanted.rows, is_sum=True) or _first(
         "combined_topk_weights", got.topk_weights, wanted.topk_weights, is_sum=True
     )
@@ -129,14 +145,14 @@ def of_weighted_sums(
     return _of_sum(spot, [*{expert // plan.shape.experts_per_rank for expert in experts}])
 
 
-def of_expert_rows(got: ExpertRows, wanted: ExpertRows) -> Difference | None:
-    ranges, tokens = wanted.plan.part("ranges"), wanted.plan.part("source_tokens")
+def of_expert_rows(got: Result, wanted: Result) -> Difference | None:
+    ranges, tokens = wanted.routes.part("ranges"), wanted.routes.part("source_tokens")
     if spot := _first("recv_count", got.counts, wanted.counts) or _first(
-        "handle[1]", got.plan.part("ranges"), ranges
+        "handle[1]", got.routes.part("ranges"), ranges
     ):
         return Difference(spot.text)
     fields = {
-        "handle[0]": (got.plan.part("source_tokens"), tokens),
+        "handle[0]": (got.routes.part("source_tokens"), tokens),
         "recv_x": (got.rows, wanted.rows),
         "recv_x's scales": (got.scales, wanted.scales),
     }
@@ -151,7 +167,7 @@ def of_expert_rows(got: ExpertRows, wanted: ExpertRows) -> Difference | None:
 
 
 def _of_sum(spot: _Spot, sources: list[int]) -> Difference:
-    terms = f"rows from {verdict.name_ranks(sources)}" if sources else "no rows"
+    terms = f"rows from {validation.name_ranks(sources)}" if sources else "no rows"
     return Difference(f"{spot.text}. That row is token {spot.place[0]}, a sum of {terms}")
 
 

@@ -1,75 +1,92 @@
-"""The first meeting of a group's ranks: who runs where, and whether their settings agree."""
+"""Finds out on which node each of a group's ranks runs, and whether their settings agree."""
 
+import logging
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
 
-from deep_ep_reference import EPError, RankMismatch, RollCall, Topology, verdict
+from deep_ep_reference import EPError, RankMismatch, StoreGroup, Topology, validation
 
+from .. import settings
 from ..cuda import _native, peers
 from ..diagnosis.processes import host_identity
 from ..diagnosis.records import Identity
 from ..policy import Policy
 
+logger = logging.getLogger("deep_ep_fast")
+
 OPERATION = "Buffer()"
 
+_warned: set[str] = set()
 
-class Introduction(NamedTuple):
+
+class _RankConfig(NamedTuple):
+    """What each rank sends to all others."""
+
     node: str
     settings: dict[str, str]
     has_gpu: bool
     gpu: str  # Its UUID, if that can be had.
-    refusal: tuple[int, str] | None
+    local_error: tuple[int, str] | None
     identity: list[Any]
+    misspelt: list[str]  # Warnings about its environment variables.
 
 
 class Meeting(NamedTuple):
+    """What the ranks have learnt of each other."""
+
     topology: Topology
-    has_gpu: bool  # On any rank.
-    members: list[Identity]
+    has_gpu: bool  # Whether any rank has a GPU.
+    identities: list[Identity]
 
 
 def meet(
     operation: str,
-    roll: RollCall,
+    store_group: StoreGroup,
     identity: Identity,
     node_id: object,
     policy: Policy,
-    refusal: EPError | None = None,
+    timeout: float,
+    local_error: EPError | None = None,
 ) -> Meeting:
-    """Collective."""
-    # Only its own process is concerned with whether a rank raises or aborts.
+    """Collective. If any rank has a `local_error`, all ranks raise it."""
+    # Ranks may differ in whether they raise or abort, since neither involves a peer.
     action = "raise" if policy.on_timeout == "abort" else policy.on_timeout
-    ours = Introduction(
+    ours = _RankConfig(
         host_identity() if node_id is None else f"node_id {node_id}",
         {"backend": policy.backend, "on_timeout": action},
         torch.cuda.is_available(),
         _gpu_uuid(),
-        None if refusal is None else verdict.pack_refusal(refusal),
+        None if local_error is None else validation.pack_error(local_error),
         list(identity),
+        settings.misspelt_variables(),
     )
-    ranks = [Introduction(*told) for told in roll.gather(operation, ours, policy.timeout)]
-    for other, told in enumerate(ranks):
-        if told.refusal is not None:
-            raise verdict.unpack_refusal(operation, other, told.refusal) from refusal
+    ranks = [_RankConfig(*theirs) for theirs in store_group.gather(operation, ours, timeout)]
+    for other, theirs in enumerate(ranks):
+        for warning in sorted(set(theirs.misspelt) - _warned):
+            _warned.add(warning)
+            logger.warning("On rank %d, %s", other, warning)
+    for other, theirs in enumerate(ranks):
+        if theirs.local_error is not None:
+            raise validation.unpack_error(operation, other, theirs.local_error) from local_error
     nodes: dict[str, list[int]] = {}
-    for other, told in enumerate(ranks):
+    for other, theirs in enumerate(ranks):
         for name, first in ranks[0].settings.items():
-            if told.settings[name] != first:
+            if (value := theirs.settings[name]) != first:
                 raise RankMismatch(
-                    f"{operation}: {name} is {first} on rank 0, but {told.settings[name]} on rank "
-                    f"{other}. Give all ranks the same `{name}` or DEEP_EP_FAST_{name.upper()}."
+                    f"{operation}: {name} is {first} on rank 0, but {value} on rank {other}. "
+                    f"Give all ranks the same `{name}` or DEEP_EP_FAST_{name.upper()}."
                 )
-        nodes.setdefault(told.node, []).append(other)
+        nodes.setdefault(theirs.node, []).append(other)
     found = list(nodes.values())
-    if all(told.gpu for told in ranks) and len({told.gpu for told in ranks}) > 1:
-        ours_unreached = _unreached(ranks, identity.rank) if node_id is None else []
-        found = _divide(found, roll.gather(operation, ours_unreached, policy.timeout))
+    if all(theirs.gpu for theirs in ranks) and len({theirs.gpu for theirs in ranks}) > 1:
+        unreached = _unreached(ranks, identity.rank) if node_id is None else []
+        found = _divide(found, store_group.gather(operation, unreached, timeout))
     return Meeting(
         Topology(identity.rank, tuple(map(tuple, sorted(found)))),
-        any(told.has_gpu for told in ranks),
-        [Identity(*told.identity) for told in ranks],
+        any(theirs.has_gpu for theirs in ranks),
+        [Identity(*theirs.identity) for theirs in ranks],
     )
 
 
@@ -80,13 +97,13 @@ def _gpu_uuid() -> str:
     return ""
 
 
-def _unreached(ranks: list[Introduction], rank: int) -> list[int]:
+def _unreached(ranks: list[_RankConfig], rank: int) -> list[int]:
     """The ranks of this host whose GPUs this one cannot work with directly."""
     ours, device = ranks[rank], torch.cuda.current_device()
     return [
         other
-        for other, told in enumerate(ranks)
-        if told.node == ours.node and peers.link_problem(device, ours.gpu, told.gpu)
+        for other, theirs in enumerate(ranks)
+        if theirs.node == ours.node and peers.link_problem(device, ours.gpu, theirs.gpu)
     ]
 
 

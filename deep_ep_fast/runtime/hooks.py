@@ -21,17 +21,13 @@ class PendingReceive:
 
 
 class HookWindow(deque[PendingReceive | None]):
-    """A group's last calls. The next one takes the oldest's place in the inbox."""
+    """A group's last calls. The next one takes the oldest's receive slot."""
 
     def __init__(self) -> None:
         super().__init__([None] * MAX_OUTSTANDING, MAX_OUTSTANDING)
 
-    def has_room(self) -> bool:
-        oldest = self[0]
-        return oldest is None or oldest.receive is None
-
     def check_room(self) -> None:
-        if (oldest := self[0]) is not None and not self.has_room():
+        if (oldest := self[0]) is not None and oldest.receive is not None:
             raise CapacityError(
                 f"the hook of the {oldest.operation} made {MAX_OUTSTANDING} calls ago is still "
                 f"outstanding, and only those of the last {MAX_OUTSTANDING} calls may be. "
@@ -39,7 +35,7 @@ class HookWindow(deque[PendingReceive | None]):
             )
 
     def finish_all(self) -> None:
-        """Before the inbox starts afresh. A captured call has sent nothing that could be lost."""
+        """Before a restart. A captured call has sent nothing that could be lost."""
         for pending in filter(None, self):
             if pending.is_captured:
                 pending.receive = None

@@ -1,11 +1,17 @@
 """A gloo process group for the ranks of an mpi4py communicator."""
 
-import socket
+import json
+import os
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
+
+from deep_ep_reference import loopback
+
+from .stores import MESSAGE_BYTES, host_store
 
 # Communicators cannot be hashed. Keeping each one also keeps its id from being reused.
 _groups: dict[int, tuple[Any, dist.ProcessGroup]] = {}
@@ -13,16 +19,7 @@ _groups: dict[int, tuple[Any, dist.ProcessGroup]] = {}
 
 def group_for(comm: Any, timeout: float) -> dist.ProcessGroup:
     if id(comm) not in _groups:
-        rank, size, patience = comm.Get_rank(), comm.Get_size(), timedelta(seconds=timeout)
-        host, address = socket.gethostname(), None
-        if rank == 0:
-            store = dist.TCPStore("localhost", 0, size, True, patience, wait_for_workers=False)
-            address = host, store.port
-        first_host, port = comm.bcast(address, root=0)
-        if rank != 0:
-            first_host = "localhost" if first_host == host else first_host
-            store = dist.TCPStore(first_host, port, size, False, patience)
-        _groups[id(comm)] = comm, unregistered_gloo_group(store, rank, size, patience)
+        _groups[id(comm)] = comm, _connect(comm, timedelta(seconds=timeout))
     return _groups[id(comm)][1]
 
 
@@ -30,9 +27,42 @@ def unregistered_gloo_group(
     store: dist.Store, rank: int, size: int, timeout: timedelta
 ) -> dist.ProcessGroup:
     """A group that torch's global registry does not know, and that needs no default group."""
-    group = dist.ProcessGroup(store, rank, size)
+    return _as_group(store, dist.ProcessGroupGloo(store, rank, size, timeout))
+
+
+def _connect(comm: Any, timeout: timedelta) -> dist.ProcessGroup:
+    rank, size = comm.Get_rank(), comm.Get_size()
+    connect, is_one_host = host_store(rank, partial(_all_gather, comm), timeout)
+    store = connect()
+    if not is_one_host or os.environ.get("GLOO_SOCKET_IFNAME"):
+        return unregistered_gloo_group(store, rank, size, timeout)
+    # By itself, gloo listens on the address that the host's name resolves to.
+    gloo: Any = dist.ProcessGroupGloo
+    options = gloo._Options()
+    options._devices, options._timeout = [gloo.create_device(loopback.ADDRESS)], timeout
+    return _as_group(store, gloo(store, rank, size, options))
+
+
+def _all_gather(comm: Any, message: Any) -> list[Any]:
+    """Sends JSON through `Allgather`, since mpi4py's lowercase methods unpickle what they receive.
+
+    An object that has only the lowercase methods is handed the JSON as a string.
+    """
+    text, size, methods = json.dumps(message), comm.Get_size(), dir(comm)
+    if "Allgather" in methods or not {"allgather", "bcast"}.intersection(methods):
+        padded = bytearray(size * MESSAGE_BYTES)
+        comm.Allgather(bytearray(text.encode().ljust(MESSAGE_BYTES)), padded)
+        texts = [padded[at : at + MESSAGE_BYTES] for at in range(0, len(padded), MESSAGE_BYTES)]
+    elif "allgather" in methods:
+        texts = comm.allgather(text)
+    else:
+        texts = [comm.bcast(text, root=root) for root in range(size)]
+    return [json.loads(one) for one in texts]
+
+
+def _as_group(store: dist.Store, backend: dist.ProcessGroupGloo) -> dist.ProcessGroup:
+    group = dist.ProcessGroup(store, backend.rank(), backend.size())
     gloo = dist.ProcessGroup.BackendType.GLOO
     group._set_default_backend(gloo)
-    backend = dist.ProcessGroupGloo(store, rank, size, timeout)
     group._register_backend(torch.device("cpu"), gloo, backend)
     return group

@@ -1,84 +1,123 @@
-"""Finds a group's session, or begins it."""
+"""Finds the session that a group's buffers share, or starts one."""
 
-import uuid
 import weakref
 from contextlib import suppress
-from functools import partial
 
 import torch.distributed as dist
 
-from deep_ep_reference import ArgumentError, EPError, PeerTimeout, RollCall, Signature, verdict
+from deep_ep_reference import ArgumentError, EPError, PeerTimeout, Signature, StoreGroup, validation
+from deep_ep_reference.rendezvous import rendezvous
 
-from ..diagnosis import report
+from ..diagnosis import report, shutdown
 from ..diagnosis.monitor import Monitor
-from ..diagnosis.recorder import Recorder
+from ..diagnosis.rank_state import RankState
 from ..diagnosis.records import State
 from ..policy import Policy
-from . import discovery
-from .session import Session
+from . import discovery, stores
+from .session import Session, capture_error
 
 sessions: "weakref.WeakKeyDictionary[dist.ProcessGroup, Session]" = weakref.WeakKeyDictionary()
 
 
 def join(
+    buffer: object,
     group: dist.ProcessGroup,
     policy: Policy,
     node_id: object,
-    refusal: EPError | None,
+    local_error: EPError | None,
     low_latency_bytes: int,
 ) -> Session:
-    """Collective for a group's first buffer, and for the first that wants the fast path."""
+    """Adds a buffer to its group's session.
+
+    This is collective for the group's first buffer, and for the first that wants the fast path.
+    `local_error` is an error in this rank's arguments. A first buffer raises it on all ranks.
+    """
     session = sessions.get(group)
+    if session is not None:
+        session.release_if_deserted()
     if session is None or session.is_released:
-        session = sessions[group] = _begin(group, policy, node_id, refusal)
-    elif refusal is not None:
-        raise refusal
+        session = sessions[group] = _begin(group, policy, node_id, local_error, session)
+    elif local_error is not None:
+        raise local_error
     elif node_id is not None and node_id != session.node_id:
         raise ArgumentError(
             f"node_id is {node_id!r}, but this group's buffers have {session.node_id!r}. "
             "Destroy them on all ranks first, or use another group."
         )
     with session:
-        session.num_buffers += 1
+        session.admit(buffer)
         try:
-            session.provide(group, policy, low_latency_bytes)
+            session.provide(policy, low_latency_bytes)
         except BaseException:
-            session.leave()
+            session.leave(buffer)
             raise
         session.aborts |= policy.on_timeout == "abort"
+        session.monitor.masks |= policy.masks
     return session
 
 
 def _begin(
-    group: dist.ProcessGroup, policy: Policy, node_id: object, refusal: EPError | None
+    group: dist.ProcessGroup,
+    policy: Policy,
+    node_id: object,
+    local_error: EPError | None,
+    earlier: Session | None,
 ) -> Session:
-    name, recorder = discovery.OPERATION, Recorder(group, uses_gpu=policy.backend != "reference")
-    monitor, journal = Monitor(recorder), recorder.journal
-    journal.write(1, journal.site(Signature(name, "")), -1, State.ENTERED)
+    name, timeout = discovery.OPERATION, policy.startup_timeout
+    if policy.backend != "reference" and (error := capture_error()) is not None:
+        if stores.own_store(group) is None:  # Telling the peers would take a collective.
+            raise error
+        local_error = local_error or error
+    store = stores.store_for(group, name, timeout)
+    shutdown.install_exit_hooks()
+    rank_state = RankState(group, uses_gpu=policy.backend != "reference")
+    monitor, flight_recorder = Monitor(rank_state), rank_state.flight_recorder
+    flight_recorder.write(1, flight_recorder.site(Signature(name, "")), -1, State.ENTERED)
+    announced: set[str] = set()
+
+    def while_waiting(attempt: StoreGroup, missing: list[int]) -> None:
+        rank_state.name_job(attempt.name)
+        is_lowest = set(range(attempt.rank)) <= set(missing)  # One rank announces for all.
+        is_new = attempt.name not in announced
+        if earlier is not None and earlier.has_ended() and is_lowest and is_new:
+            announced.add(attempt.name)
+            earlier.monitor.announce_rebuild(attempt, missing)
+
     try:
-        roll = RollCall(group, name, policy.timeout, recorder.progress)
-        propose = partial(roll.store.compare_set, f"{roll.name}/job", "", uuid.uuid4().hex)
-        recorder.name_job(roll.ask_store(name, policy.timeout, propose).decode())
-        meeting = discovery.meet(name, roll, recorder.identity, node_id, policy, refusal)
+        store_group = rendezvous(
+            store, group.rank(), rank_state.progress, name, timeout, while_waiting
+        )
+        rank_state.name_job(store_group.name)
+        meeting = discovery.meet(
+            name, store_group, rank_state.identity, node_id, policy, timeout, local_error
+        )
     except BaseException as error:
-        journal.set_state(1, State.RAISED)
+        flight_recorder.set_state(1, State.RAISED)
         try:
             if isinstance(error, PeerTimeout):
                 raise monitor.settle(
-                    _with_global_ranks(error, group), policy.on_timeout == "abort"
+                    _with_advice(error, group, earlier), policy.on_timeout == "abort"
                 ) from None
             raise
         finally:
             monitor.close("could not build its Buffer")
-    journal.set_state(1, State.FINISHED)
-    monitor.listen(group, meeting.members)
-    return Session(group, roll, meeting, node_id, monitor)
+    flight_recorder.set_state(1, State.FINISHED)
+    monitor.listen(group, store_group, meeting.identities)
+    shutdown.install_store_hook(group, store_group.store)
+    return Session(group, store_group, meeting, node_id, monitor)
 
 
-def _with_global_ranks(error: PeerTimeout, group: dist.ProcessGroup) -> PeerTimeout:
-    """All that is known of ranks that have not come."""
+def _with_advice(
+    error: PeerTimeout, group: dist.ProcessGroup, earlier: Session | None
+) -> PeerTimeout:
+    """Adds the missing ranks' global numbers to a timeout of start-up, and what to do."""
+    if not (error.missing_ranks and error.needs_inquiry):
+        return error
+    said = [str(error)]
     with suppress(RuntimeError, ValueError):  # Torch may not know the group.
-        if ranks := [dist.get_global_rank(group, rank) for rank in error.missing_ranks]:
-            said = f"{error} That is global {report.some_ranks(ranks)}."
-            return verdict.unexplained(said, error.missing_ranks)
-    return error
+        ranks = [dist.get_global_rank(group, rank) for rank in error.missing_ranks]
+        said.append(f"That is global {report.some_ranks(ranks)}.")
+    if earlier is not None:
+        said.append("This rank has destroyed the group's earlier buffers, so all ranks must.")
+    said.append("If it is only slow, raise `startup_timeout` or DEEP_EP_FAST_STARTUP_TIMEOUT.")
+    return validation.unexplained(" ".join(said), error.missing_ranks)

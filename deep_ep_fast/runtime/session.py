@@ -4,34 +4,61 @@ import copy
 import logging
 import threading
 import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
 from deep_ep_reference import (
-    Backend,
     BackendUnavailable,
+    Counters,
     EPError,
-    Ledger,
     PeerTimeout,
-    ReferenceBackend,
-    RollCall,
     Signature,
-    Transport,
+    StoreGroup,
 )
+from deep_ep_reference.rendezvous import meet_again
+from deep_ep_reference.waiting import Overdue, within
 
-from ..cuda.startup import FastBackend, start_cuda_backend
-from ..diagnosis import contexts
+from .. import settings
+from ..cuda import _native, torch_calls
+from ..cuda.backend import CudaBackend
+from ..cuda.base import FastBackend
+from ..cuda.startup import start_cuda_backend
+from ..diagnosis import contexts, processes
 from ..diagnosis.monitor import Monitor
 from ..diagnosis.records import RECOVERY, State
+from ..interface import Backend
 from ..policy import Policy
 from . import discovery
 from .hooks import HookWindow
-from .supervision import Comparing, Confirming
+from .reference import Reference
+from .result_keeper import ResultKeeper
+from .supervision import CheckBackend, FallbackBackend
 
 logger = logging.getLogger("deep_ep_fast")
+
+_RELEASE = "release_memory()"
+_EMPTYING_SECONDS = 1.0
+
+
+def capture_error() -> EPError | None:
+    """Starting or resetting the fast path would ruin a graph capture, and fail."""
+    if not (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
+        return None
+    return EPError(
+        "a CUDA graph is being captured. Build the group's first buffer, and call recover() or "
+        "release_memory(), before capturing."
+    )
+
+
+class CommStream(NamedTuple):
+    stream: torch.cuda.Stream
+    id: torch_calls.StreamId
+    event: torch.cuda.Event  # For waits that are issued at once, so that it can be used again.
 
 
 class Session:
@@ -43,28 +70,37 @@ class Session:
     def __init__(
         self,
         group: dist.ProcessGroup,
-        roll: RollCall,
+        store_group: StoreGroup,
         meeting: discovery.Meeting,
         node_id: object,
         monitor: Monitor,
     ) -> None:
         self.topology, self.node_id = meeting.topology, node_id
-        self.monitor, self.journal = monitor, monitor.recorder.journal
+        self.monitor, self.flight_recorder = monitor, monitor.rank_state.flight_recorder
         self._lock = threading.RLock()
         self._num_calls = 0
-        self.num_buffers = 0
-        self.is_released = False
-        self.reference = ReferenceBackend(group, self.topology, roll)
+        # Weak, since a buffer that was dropped will never be destroyed.
+        self._buffers: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
+        self._num_undestroyed = 0
+        self._is_unwanted = self.is_released = False
+        self.has_graphs = False  # Whether a call has been captured.
+        self.has_ended: Callable[[], bool] = lambda: True  # After the release: our kernels have.
+        self._first_group = store_group
+        self.reference = Reference(group, self.topology, store_group)
         self.fast: FastBackend | None = None
         self.has_fallen_back = False
         self.may_fall_back = False  # In the call that is being made, which then sees to a stall.
         self.aborts = False
-        self.hooks = HookWindow()
+        self.hooks, self.results = HookWindow(), ResultKeeper()
+        self.prepared: dict[Hashable, Any] = {}  # Of `Operation`. Any change of backend clears it.
+        self.shares_stream = False  # Whether the caller has asked for the communication stream.
+        self.has_nvtx = settings.nvtx() and torch.cuda.is_available()
+        self._processes = [one.pid * processes.is_neighbour(one) for one in meeting.identities]
         self._masked: set[int] = set()  # By the caller.
         self._has_gpu = meeting.has_gpu
         self._why_not_fast: str | None = None
         self._has_warned = False
-        self._streams: dict[int, torch.cuda.Stream] = {}
+        self._streams: dict[int, CommStream] = {}
         self._finalizer = weakref.finalize(group, self._release)
         self._finalizer.atexit = False
         monitor.look_for_failure = self._look_for_failure
@@ -81,34 +117,56 @@ class Session:
         finally:
             self._num_calls -= 1
             self._lock.release()
-            if self.num_buffers == 0:
+            if self._is_unwanted:
                 self._release_if_unused()
 
-    def stream(self, device: torch.device | None = None) -> torch.cuda.Stream:
-        """The communication stream. One for all buffers, since their kernels share one region."""
-        if device is None and self.fast is not None:
-            device = self.fast.device
-        index = torch.cuda.current_device() if device is None else device.index
+    def stream(self, index: int | None = None) -> torch.cuda.Stream:
+        """The communication stream of a device. All the group's buffers share it."""
+        if index is None:
+            index = torch.cuda.current_device() if self.fast is None else self.fast.launcher.index
+        return self.comm_stream(index).stream
+
+    def comm_stream(self, index: int) -> CommStream:
         if index not in self._streams:
-            self._streams[index] = torch.cuda.Stream(index, priority=-1)
+            stream = torch.cuda.Stream(index, priority=-1)
+            self._streams[index] = CommStream(stream, torch_calls.id_of(stream), torch.cuda.Event())
         return self._streams[index]
+
+    def share_stream(self) -> torch.cuda.Stream:
+        """The caller may order its work by that stream, so it must cover the calls made so far."""
+        stream = self.stream()
+        if not self.shares_stream:
+            with self:
+                self.shares_stream = True
+                if self.fast is not None and not torch_calls.is_capturing():
+                    self.fast.launcher.endpoint.include(stream.cuda_stream)
+                    self.results.release_owned()
+        return stream
 
     # ---- Backends
 
-    def provide(self, group: dist.ProcessGroup, policy: Policy, low_latency_bytes: int = 0) -> None:
+    def provide(self, policy: Policy, low_latency_bytes: int = 0) -> None:
         """Start the fast path if `policy` calls for it and it has not been tried."""
         if policy.backend == "reference" or self.fast is not None:
             return
         if self._why_not_fast is None and not self._has_gpu:
             self._why_not_fast = "torch sees no CUDA GPU."
         if self._why_not_fast is None:
+            if (capturing := capture_error()) is not None:
+                raise capturing
             try:
-                with self.journaled("start-up"):
-                    roll = self._new_roll(group, "start-up", policy.timeout)
+                with self.recorded("start-up"):
+                    store_group = meet_again(self._first_group, "start-up", policy.startup_timeout)
                     self.fast = fast = start_cuda_backend(
-                        roll, self.topology, self.stream, policy, low_latency_bytes
+                        store_group,
+                        self.topology,
+                        self.stream,
+                        policy,
+                        low_latency_bytes,
+                        self._processes,
                     )
-                self.monitor.recorder.gauges = fast.launcher.gauges
+                self.monitor.rank_state.kernel_status = fast.launcher.kernel_status
+                self.prepared.clear()
                 for rank in self._masked:
                     fast.set_masked(rank, True)
                 return
@@ -127,32 +185,25 @@ class Session:
         return None if policy.backend == "reference" or self.has_fallen_back else self.fast
 
     def backend_for(self, policy: Policy) -> Backend:
-        if (fast := self.fast_for(policy)) is None:
+        if (fast := self.fast) is None or self.has_fallen_back or policy.backend == "reference":
             return self.reference
         backend: Backend = fast
         if policy.on_timeout == "fallback":
-            backend = Confirming(fast, self.reference, self._drain, self._inquire, self._fall_back)
+            callbacks = self._drain, self._inquire, self._fall_back
+            backend = FallbackBackend(fast, self.reference, *callbacks)
         if policy.backend == "check":
-            backend = Comparing(backend, self.reference, self._drain)
+            backend = CheckBackend(backend, self.reference, self._drain)
         return backend
-
-    def is_ready(self) -> bool:
-        """Whether a low-latency call may go straight to the fast path."""
-        fast = self.fast
-        return (
-            fast is not None
-            and self.hooks.has_room()
-            and not (self.has_fallen_back or self.reference.failure() or fast.failure())
-        )
 
     def set_masked(self, rank: int, is_masked: bool) -> None:
         (self._masked.add if is_masked else self._masked.discard)(rank)
+        self.prepared.clear()  # Their receive buffer may lack a rank that is no longer masked.
         for transport in self._transports():
             transport.set_masked(rank, is_masked)
 
-    def ledgers(self) -> list[Ledger]:
+    def all_counters(self) -> list[Counters]:
         fast = self.fast
-        return [self.monitor.recorder.progress.ledger, *([fast.ledger()] if fast else [])]
+        return [self.monitor.rank_state.progress.counters, *([fast.counters()] if fast else [])]
 
     # ---- Failure and recovery
 
@@ -171,7 +222,7 @@ class Session:
     def raise_if_failed(self) -> None:
         if self.is_released:  # By another thread, while this one waited for its turn.
             raise EPError("this buffer was destroyed. Build a new one.")
-        if failure := self.failure():
+        if self._raw_failure() is not None and (failure := self.failure()):
             raise copy.copy(failure)  # The original would collect tracebacks, and their tensors.
 
     def check(self, timeout: float) -> None:
@@ -183,48 +234,102 @@ class Session:
 
     def restart(self) -> None:
         """Local: forget the masks and any failure, and fall into step with ranks that do so too."""
-        with self, self.journaled("low_latency_clean_mask_buffer"):
+        with self, self.recorded("low_latency_clean_mask_buffer"):
             self.hooks.finish_all()
             with self.monitor.starting_afresh():
                 self._masked.clear()
+                self.prepared.clear()
                 for transport in self._transports():
                     transport.restart()
 
     def recover(self, group: dist.ProcessGroup, policy: Policy) -> None:
-        with self, self.journaled(RECOVERY):
+        if (capturing := capture_error()) is not None:
+            raise capturing
+        with self, self.recorded(RECOVERY):
             self.hooks.finish_all()
-            roll, fast = self._meet_again(group, policy), self.fast
-            if fast is not None:
-                fast.recover(roll, RECOVERY, policy.timeout, resumes=policy.backend != "reference")
-            with self.monitor.starting_afresh(roll.series):
+            store_group = meet_again(self._first_group, RECOVERY, policy.timeout)
+            identity = self.monitor.rank_state.identity
+            discovery.meet(RECOVERY, store_group, identity, self.node_id, policy, policy.timeout)
+            if (fast := self.fast) is not None:
+                fast.recover(
+                    store_group, RECOVERY, policy.timeout, resumes=policy.backend != "reference"
+                )
+            with self.monitor.starting_afresh(store_group.rendezvous_id):
                 if fast is not None:
                     fast.forget_failure()
-                    self.monitor.recorder.gauges = fast.launcher.gauges
-                self.reference = ReferenceBackend(group, self.topology, roll)
+                    self.monitor.rank_state.kernel_status = fast.launcher.kernel_status
+                self.reference = Reference(group, self.topology, store_group)
                 self.has_fallen_back = False
                 self._masked.clear()
-            self.provide(group, policy)
+                self.prepared.clear()
+            self.provide(policy)
+
+    def release_memory(self, timeout: float) -> None:
+        if (capturing := capture_error()) is not None:
+            raise capturing
+        with self, self.recorded(_RELEASE):
+            if (fast := self.fast) is not None:
+                fast.drain(timeout)
+            self.raise_if_failed()
+            if isinstance(fast, CudaBackend):
+                peers = meet_again(self._first_group, _RELEASE, timeout)
+                self.results.release_all()
+                fast.release_memory(peers, _RELEASE, timeout)
+                _native.await_background_releases(_EMPTYING_SECONDS)
+            else:
+                self.results.release_all()
 
     @contextmanager
-    def journaled(self, operation: str) -> Iterator[None]:
-        journal, number = self.journal, self.journal.count + 1
-        journal.write(number, journal.site(Signature(operation, "")), -1, State.ENTERED)
+    def recorded(self, operation: str) -> Iterator[None]:
+        flight_recorder, number = self.flight_recorder, self.flight_recorder.count + 1
+        flight_recorder.write(
+            number, flight_recorder.site(Signature(operation, "")), -1, State.ENTERED
+        )
         state = State.RAISED
         try:
             yield
             state = State.FINISHED
         finally:
-            journal.set_state(number, state)
+            flight_recorder.set_state(number, state)
 
     # ---- Lifetime
 
-    def leave(self) -> None:
+    def admit(self, buffer: object) -> None:
+        self._buffers[id(buffer)], self._is_unwanted = buffer, False
+        self._num_undestroyed += 1
+
+    def leave(self, buffer: object) -> None:
         """A buffer is destroyed. Never waits, not even for the lock."""
-        self.num_buffers -= 1
+        self._buffers.pop(id(buffer), None)
+        self._num_undestroyed -= 1
+        # A graph may outlive the buffer that it was captured on.
+        self._is_unwanted = not (self._num_undestroyed if self.has_graphs else self._buffers)
         self._release_if_unused()
 
+    def destroy(self, buffer: object) -> None:
+        """As `leave`. Torch returns the arena only in `empty_cache`, so an idle rank calls it."""
+        fast, is_idle = self.fast, False
+        with suppress(RuntimeError):  # The context may be broken.
+            if isinstance(fast, CudaBackend) and len(self._buffers) == 1 and not capture_error():
+                is_idle = (
+                    fast.launcher.endpoint.await_idle(0) and torch.cuda.current_stream().query()
+                )
+        self.leave(buffer)
+        if fast is not None and is_idle and self.is_released:
+            # Another stream may be stuck. `empty_cache` would wait for it, and hold torch's lock.
+            with suppress(RuntimeError, Overdue):
+                within(_EMPTYING_SECONDS, partial(torch.cuda.synchronize, fast.device))
+                torch.cuda.empty_cache()
+
+    def release_if_deserted(self) -> None:
+        """Only a new session can bring back a rank that has destroyed its buffers."""
+        is_doomed = self.monitor.rank_state.progress.is_deserted or self._raw_failure() is not None
+        if self.monitor.has_rebuilding_peer and is_doomed:
+            with self:
+                self._is_unwanted = True
+
     def _release_if_unused(self) -> None:
-        if self.num_buffers == 0 and self._lock.acquire(blocking=False):
+        if self._is_unwanted and self._lock.acquire(blocking=False):
             # Holding the lock proves nothing to a signal handler, which may interrupt a call.
             if self._num_calls == 0:
                 self._finalizer()
@@ -234,12 +339,16 @@ class Session:
         self.is_released = True
         self.monitor.close()
         fast, self.fast, self.hooks = self.fast, None, HookWindow()
+        self.prepared.clear()
+        with suppress(RuntimeError):  # The context may be broken.
+            self.results.release_all()
         if fast is not None:
+            self.has_ended = fast.launcher.endpoint.has_ended
             fast.release()
 
     # ---- Internals
 
-    def _transports(self) -> list[Transport]:
+    def _transports(self) -> list[Reference | FastBackend]:
         return [self.reference] if self.fast is None else [self.reference, self.fast]
 
     def _raw_failure(self) -> EPError | None:
@@ -251,25 +360,12 @@ class Session:
         if self._raw_failure() is not None and not self.may_fall_back:
             self.failure()
 
-    def _new_roll(self, group: dist.ProcessGroup, operation: str, timeout: float) -> RollCall:
-        return RollCall(group, operation, timeout, self.monitor.recorder.progress)
-
-    def _meet_again(self, group: dist.ProcessGroup, policy: Policy) -> RollCall:
-        """A rank that has missed earlier attempts passes over them."""
-        while True:
-            roll = self._new_roll(group, RECOVERY, policy.timeout)
-            try:
-                discovery.meet(RECOVERY, roll, self.monitor.recorder.identity, self.node_id, policy)
-                return roll
-            except PeerTimeout as error:
-                if self.topology.rank not in error.missing_ranks:
-                    raise
-
     def _explain(self, error: BaseException) -> None:
         if self.is_released:
             return
         if contexts.is_broken_by(error):
-            self.reference.abandon(contexts.explain(error, self.monitor.recorder.testify()))
+            self.reference.abandon(contexts.explain(error, self.monitor.rank_state.snapshot()))
+            self.prepared.clear()
             self.has_fallen_back = True  # Whatever the fast path has noted, this is the cause.
             raise copy.copy(self.failure() or error) from error
         failure = self.failure()
@@ -277,7 +373,7 @@ class Session:
             if not any(error is transport.failure() for transport in self._transports()):
                 # Of start-up or of a recovery, which can be tried again.
                 text, culprits, _ = self.monitor.inquire(error, is_shared=False)
-                self.monitor.recorder.progress.wait = None
+                self.monitor.rank_state.progress.wait = None
                 raise PeerTimeout(text, culprits) from None
             raise copy.copy(failure or error) from None
 
@@ -293,7 +389,8 @@ class Session:
 
     def _fall_back(self, report: str) -> None:
         with self.monitor.starting_afresh():
-            self.has_fallen_back, self.monitor.recorder.gauges = True, None
+            self.prepared.clear()
+            self.has_fallen_back, self.monitor.rank_state.kernel_status = True, None
         logger.warning(
             "The fast path has stalled. All ranks redo the call on the reference, and stay there "
             "until recover().\n%s",

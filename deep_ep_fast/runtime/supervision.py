@@ -3,139 +3,46 @@
 Both make every call synchronous, and leave its inputs as they were until it is accepted.
 """
 
-from collections.abc import Callable, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from deep_ep_reference import (
-    Backend,
-    Call,
-    CheckFailed,
-    Delivery,
-    Dispatched,
-    EPError,
-    ExpertPlan,
-    ExpertRows,
-    Layout,
-    Payload,
-    PeerTimeout,
-    Plan,
-    Receive,
-    ReferenceBackend,
-    Routing,
-    RowStyle,
-    SlotForm,
-    SlotPlan,
-    Tallies,
-)
+from deep_ep_reference import Call, CallerStats, CheckFailed, EPError, Layout, PeerTimeout
 from deep_ep_reference.low_latency import finished
 
+from ..interface import Backend, Form, Request, Result, Step
 from . import comparison
 from .comparison import Difference
+from .reference import Reference
 
 # A rank whose own step went well waits for those that must first run into their timeout.
-_INQUIRY_SECONDS = 3.0
+_REPORT_SECONDS = 3.0
 
-_Result = TypeVar("_Result")
-Step = Callable[[Backend, Call], _Result]
-Compare = Callable[[_Result, _Result], Difference | None]
-FindPlan = Callable[[_Result], Plan]
+Attempt = Callable[[Backend, Call], Any]  # Makes the call on that backend. It can be repeated.
+Compare = Callable[[Any, Any], Difference | None]
 
 
-class _Supervised:
-    """Implements `Backend` by steps that can be run twice."""
+class _Outcome(NamedTuple):
+    result: Result
+    stats: CallerStats  # What the call has counted.
+    routes: Any  # Those that it has made, or followed.
 
+
+class _Supervised(ABC):
     name: str
 
-    def __init__(
-        self, fast: Backend, reference: ReferenceBackend, drain: Callable[[float], None]
-    ) -> None:
+    def __init__(self, fast: Backend, reference: Reference, drain: Callable[[float], None]) -> None:
         self._fast, self._reference, self._drain = fast, reference, drain
 
     def layout(self, topk_idx: Tensor, num_experts: int) -> Layout:
         return self._fast.layout(topk_idx, num_experts)
 
-    def dispatch(self, call: Call, routing: Routing, payload: Payload) -> Dispatched:
-        def step(on: Backend, call: Call) -> Dispatched:
-            return on.dispatch(call, routing, payload)
-
-        return self._run(call, step, comparison.of_dispatch, lambda wanted: wanted.plan)
-
-    def scatter(self, call: Call, plan: Plan, payload: Payload) -> Payload:
-        def step(on: Backend, call: Call) -> Payload:
-            return on.scatter(call, plan, payload)
-
-        return self._run(call, step, partial(comparison.of_received, plan), lambda _: plan)
-
-    def gather(self, call: Call, plan: Plan, payload: Payload, biases: Sequence[Tensor]) -> Payload:
-        compare = partial(comparison.of_combined, plan)
-        return self._run(call, lambda on, call: on.gather(call, plan, payload, biases), compare)
-
-    def dispatch_slots(
-        self, call: Call, form: SlotForm, payload: Payload, style: RowStyle, tally: Tensor | None
-    ) -> Delivery:
-        def step(on: Backend, call: Call) -> Delivery:
-            return on.dispatch_slots(call, form, payload, style, None)
-
-        delivery = self._run(call, step, partial(comparison.of_delivery, style))
-        _add(Tallies(tally), Tallies(delivery.summary.counts))
-        return delivery
-
-    def scatter_slots(
-        self, call: Call, routes: SlotPlan, payload: Payload, style: RowStyle
-    ) -> Payload:
-        compare = partial(comparison.of_arranged, routes, style)
-        return self._run(
-            call, lambda on, call: on.scatter_slots(call, routes, payload, style), compare
-        )
-
-    def gather_slots(
-        self, call: Call, routes: SlotPlan, payload: Payload, biases: Sequence[Tensor]
-    ) -> Payload:
-        compare = partial(comparison.of_combined, routes.compact)
-        return self._run(
-            call, lambda on, call: on.gather_slots(call, routes, payload, biases), compare
-        )
-
-    def dispatch_to_experts(
-        self, call: Call, x: Tensor, topk_idx: Tensor, tallies: Tallies, defers: bool
-    ) -> tuple[ExpertRows, Receive | None]:
-        def step(on: Backend, call: Call) -> tuple[ExpertRows, Tallies]:
-            blank = _blank(tallies)
-            return on.dispatch_to_experts(call, x, topk_idx, blank, False)[0], blank
-
-        received, counted = self._run(
-            call, step, lambda got, wanted: comparison.of_expert_rows(got[0], wanted[0])
-        )
-        _add(tallies, counted)
-        return received, finished(x.device) if defers else None
-
-    def combine_from_experts(
-        self,
-        call: Call,
-        plan: ExpertPlan,
-        x: Tensor,
-        topk_idx: Tensor,
-        topk_weights: Tensor,
-        out: Tensor,
-        tallies: Tallies,
-        defers: bool,
-    ) -> Receive | None:
-        def step(on: Backend, call: Call) -> tuple[Tensor, Tallies]:
-            sums, blank = torch.empty_like(out), _blank(tallies)  # `out` may be part of `x`.
-            on.combine_from_experts(call, plan, x, topk_idx, topk_weights, sums, blank, False)
-            return sums, blank
-
-        def compare(got: Any, wanted: Any) -> Difference | None:
-            return comparison.of_weighted_sums(plan, topk_idx, got[0], wanted[0])
-
-        sums, counted = self._run(call, step, compare)
-        out.copy_(sums)
-        _add(tallies, counted)
-        return finished(x.device) if defers else None
+    def prepare(self, call: Call, form: Form) -> Step:
+        return partial(self._step, call, form)
 
     def announce(self, call: Call, refusal: EPError | None) -> None:
         self._run(call, lambda on, call: on.announce(call, refusal), lambda *_: None)
@@ -143,22 +50,40 @@ class _Supervised:
     def abandon(self, error: EPError) -> None:
         self._fast.abandon(error)
 
-    def _run(
-        self,
-        call: Call,
-        step: Step[_Result],
-        compare: Compare[_Result],
-        find_plan: FindPlan[_Result] | None = None,
-    ) -> _Result:
-        raise NotImplementedError
+    def _step(self, call: Call, form: Form, request: Request) -> Result:
+        def attempt(on: Backend, call: Call) -> _Outcome:
+            """It writes nothing of the caller's. `out` may even be part of the rows."""
+            stats = CallerStats(*(_zeros_like(vector) for vector in request.stats))
+            harmless = request._replace(stats=stats, out=None, defers=False)
+            result = on.prepare(call, form)(harmless)
+            return _Outcome(
+                result, stats, request.routes if result.routes is None else result.routes
+            )
 
-    def _run_fast(self, call: Call, step: Step[_Result]) -> _Result:
-        result = step(self._fast, call)
+        def compare(got: _Outcome, wanted: _Outcome) -> Difference | None:
+            return comparison.of_results(call, form, request, got.result, wanted.result)
+
+        result, counted, _ = self._run(call, attempt, compare)
+        for vector, amount in zip(request.stats, counted, strict=True):
+            if vector is not None:
+                vector.add_(amount)
+        if request.out is not None:
+            request.out.detach().copy_(result.rows)
+            result = result._replace(rows=request.out)
+        receive = finished(request.rows.device) if request.defers else None
+        accepted: Result = result._replace(receive=receive)
+        return accepted
+
+    @abstractmethod
+    def _run(self, call: Call, attempt: Attempt, compare: Compare) -> Any: ...
+
+    def _run_fast(self, call: Call, attempt: Attempt) -> Any:
+        result = attempt(self._fast, call)
         self._drain(call.timeout)
         return result
 
 
-class Confirming(_Supervised):
+class FallbackBackend(_Supervised):
     """No rank returns from a call until all have finished it. If one stalls, all redo it."""
 
     name = "fast"
@@ -166,41 +91,33 @@ class Confirming(_Supervised):
     def __init__(
         self,
         fast: Backend,
-        reference: ReferenceBackend,
+        reference: Reference,
         drain: Callable[[float], None],
-        inquire: Callable[[PeerTimeout], tuple[str, bool]],
+        explain: Callable[[PeerTimeout], tuple[str, bool]],
         fall_back: Callable[[str], None],
     ) -> None:
-        """`inquire` gives the report on a stall, and whether the ranks at fault are alive."""
+        """`explain` gives the report on a stall, and whether the ranks at fault are alive."""
         super().__init__(fast, reference, drain)
-        self._inquire, self._fall_back = inquire, fall_back
+        self._explain, self._fall_back = explain, fall_back
 
-    def _run(
-        self,
-        call: Call,
-        step: Step[_Result],
-        compare: Compare[_Result],
-        find_plan: FindPlan[_Result] | None = None,
-    ) -> _Result:
-        vote = call._replace(syncs=False, masks=False)
+    def _run(self, call: Call, attempt: Attempt, compare: Compare) -> Any:
+        vote, poll = call._replace(syncs=False, masks=False), self._reference.poll
         try:
-            result = self._run_fast(call, step)
-            stalls = self._reference.poll(
-                vote._replace(timeout=call.timeout + _INQUIRY_SECONDS), ""
-            )
+            result = self._run_fast(call, attempt)
+            stalls = poll(vote._replace(timeout=call.timeout + _REPORT_SECONDS), "")
         except PeerTimeout as stall:
             if not stall.needs_inquiry or stall is self._reference.failure():
                 raise
-            report, all_alive = self._inquire(stall)
+            report, all_alive = self._explain(stall)
             # Without hope the vote is only closed, which releases the ranks that wait in it.
-            stalls = self._reference.poll(vote if all_alive else vote._replace(timeout=0), report)
+            stalls = poll(vote if all_alive else vote._replace(timeout=0), report)
         if not any(stalls.values()):
             return result
         self._fall_back(next(filter(None, stalls.values())))
-        return step(self._reference, call)
+        return attempt(self._reference, call)
 
 
-class Comparing(_Supervised):
+class CheckBackend(_Supervised):
     """Returns the fast path's results, once the reference has given the same on all ranks."""
 
     name = "check"
@@ -211,23 +128,16 @@ class Comparing(_Supervised):
             raise CheckFailed(f"get_dispatch_layout: {difference.text}.")
         return got
 
-    def _run(
-        self,
-        call: Call,
-        step: Step[_Result],
-        compare: Compare[_Result],
-        find_plan: FindPlan[_Result] | None = None,
-    ) -> _Result:
-        got = self._run_fast(call, step)
-        wanted = step(self._reference, call._replace(is_counted=False))
-        told = self._reference.poll(call, compare(got, wanted))
-        for rank, note in told.items():
-            if note is not None:
-                difference = Difference(*note)
+    def _run(self, call: Call, attempt: Attempt, compare: Compare) -> Any:
+        got = self._run_fast(call, attempt)
+        wanted = attempt(self._reference, call._replace(is_counted=False))
+        for rank, told in self._reference.poll(call, compare(got, wanted)).items():
+            if told is not None:
+                difference = Difference(*told)
                 origin = ""
-                if difference.source is not None and find_plan is not None:
-                    # Only the sender knows which token it was.
-                    token = comparison.token_sent(find_plan(wanted), rank, difference.place)
+                if difference.source is not None:
+                    # Only a row's sender knows which token it was.
+                    token = comparison.token_sent(wanted.routes, rank, difference.place)
                     token = self._reference.poll(call, token)[difference.source]
                     origin = f" That row is token {token} of source rank {difference.source}."
                 raise CheckFailed(
@@ -237,11 +147,5 @@ class Comparing(_Supervised):
         return got
 
 
-def _blank(tallies: Tallies) -> Tallies:
-    return Tallies(*(None if tally is None else torch.zeros_like(tally) for tally in tallies))
-
-
-def _add(tallies: Tallies, counted: Tallies) -> None:
-    for tally, amount in zip(tallies, counted, strict=True):
-        if tally is not None and amount is not None:
-            tally.add_(amount)
+def _zeros_like(vector: Tensor | None) -> Tensor | None:
+    return None if vector is None else torch.zeros_like(vector)

@@ -1,10 +1,12 @@
-"""What dispatch and combine mean, in plain torch and torch.distributed.
+"""Dispatch and combine in plain torch: what they mean, and a backend that runs on any group.
 
-`backend.py`, `low_latency.py` and `slots.py` are the specification. Every backend implements
-`interface.py`.
+`spec` is the specification, as pure functions over the inputs of all ranks. Start there.
+`ReferenceBackend` computes the same results with torch.distributed, and shares no code with it.
+The other names are the errors, and the types of a backend's arguments and results.
 """
 
 from .backend import ReferenceBackend
+from .compat import Backend, Ledger, RollCall, SlotForm, SlotPlan, Tallies, Transport
 from .errors import (
     ArgumentError,
     BackendUnavailable,
@@ -23,8 +25,8 @@ from .interface import (
     LOW_LATENCY_BARRIER,
     LOW_LATENCY_COMBINE,
     LOW_LATENCY_DISPATCH,
-    Backend,
     Call,
+    CallerStats,
     Cast,
     Delivery,
     Dispatched,
@@ -37,12 +39,10 @@ from .interface import (
     Signature,
     Summary,
     Sums,
-    Tallies,
-    Transport,
 )
-from .plan import Plan, SlotForm, SlotPlan, Topology
-from .progress import Ledger, Progress
-from .rollcall import RollCall
+from .plan import ElasticForm, ElasticPlan, Plan, Topology
+from .progress import Counters, Progress
+from .store_group import StoreGroup
 
 __all__ = [
     "BARRIER",
@@ -56,12 +56,16 @@ __all__ = [
     "Backend",
     "BackendUnavailable",
     "Call",
+    "CallerStats",
     "CapacityError",
     "Cast",
     "CheckFailed",
+    "Counters",
     "Delivery",
     "Dispatched",
     "EPError",
+    "ElasticForm",
+    "ElasticPlan",
     "ExpertPlan",
     "ExpertRows",
     "ExpertShape",
@@ -80,6 +84,7 @@ __all__ = [
     "Signature",
     "SlotForm",
     "SlotPlan",
+    "StoreGroup",
     "Summary",
     "Sums",
     "Tallies",

@@ -1,19 +1,19 @@
-"""The specification: what layout, plan, scatter and gather compute, down to the bit."""
+"""The reference backend: what `spec` defines, computed with torch.distributed."""
 
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from . import low_latency, slots, verdict
+from . import elastic, low_latency, throughput
 from .errors import EPError
 from .exchange import Exchange
 from .expert_plan import ExpertPlan
 from .interface import (
     Call,
+    CallerStats,
     Delivery,
     Dispatched,
     ExpertRows,
@@ -22,127 +22,175 @@ from .interface import (
     Receive,
     Routing,
     RowStyle,
-    Tallies,
 )
-from .plan import Plan, SlotForm, SlotPlan, Topology
-from .rollcall import RollCall
-from .tensors import RowType, allocate_fields, as_bytes, field_types, ordered_sum
+from .plan import ElasticForm, ElasticPlan, Plan, Topology
+from .store_group import StoreGroup
 
 
 class ReferenceBackend:
-    """Implements `Transport` on any process group. Every step waits for its own end."""
+    """Dispatch and combine on any process group, with CPU or CUDA tensors.
+
+    Methods that take a `Call` are collective, and have finished when they return. Ranks first
+    exchange headers through the store, and move rows only if all headers agree. Sizes are named
+    as in `spec`. Tensors must be contiguous, detached and on one device.
+
+    Args:
+        group: The process group that moves the rows.
+        topology: This rank, and the ranks of each node.
+        roll: The store group that carries the headers. It has the same ranks as `group`.
+
+    Raises:
+        RankMismatch: From any collective method, if ranks differ in signature or plan.
+        PeerTimeout: From any collective method, if a rank is absent after `call.timeout`.
+            This error stays as `failure()`. So does any other, unless the call syncs on all ranks.
+    """
 
     name = "reference"
 
-    def __init__(self, group: dist.ProcessGroup, topology: Topology, roll: RollCall) -> None:
+    def __init__(self, group: dist.ProcessGroup, topology: Topology, roll: StoreGroup) -> None:
         self._topology = topology
         self._exchange = Exchange(group, topology, roll)
 
     def layout(self, topk_idx: Tensor, num_experts: int) -> Layout:
-        num_ranks, nodes = self._topology.num_ranks, self._topology.nodes
-        # Empty slots go to one more expert on one more rank, which are then cut off.
-        experts = topk_idx.long()
-        experts = experts.masked_fill((experts < 0) | (experts >= num_experts), num_experts)
-        per_expert = torch.bincount(experts.flatten(), minlength=num_experts + 1)[:-1].int()
-        in_rank = experts.new_zeros((len(experts), num_ranks + 1), dtype=torch.bool)
-        in_rank = in_rank.scatter_(1, experts // (num_experts // num_ranks), True)
-        in_rank = in_rank[:, :-1].contiguous()
-        per_node = None
-        if len(nodes) > 1:
-            per_node = torch.stack([in_rank[:, list(node)].any(1).sum() for node in nodes]).int()
-        return Layout(in_rank.sum(0).int(), per_node, per_expert, in_rank)
+        """Count this rank's tokens for each rank, node and expert. This is not collective.
+
+        Args:
+            topk_idx: int64 or int32 [T, K]. An id outside 0..E-1 counts as an empty slot.
+            num_experts: E, a multiple of R.
+
+        Returns:
+            The counts, and the ranks that each token goes to.
+        """
+        return throughput.layout(self._topology, topk_idx, num_experts)
 
     def dispatch(self, call: Call, routing: Routing, payload: Payload) -> Dispatched:
-        self._exchange.await_stream(call, payload.rows.device)
-        plan, counts = self._plan(call, routing)
-        return Dispatched(plan, counts, self.scatter(call._replace(syncs=False), plan, payload))
+        """Plan the routes, and send each token once to each of its ranks.
 
-    def _plan(self, call: Call, routing: Routing) -> tuple[Plan, list[int]]:
-        rank, num_ranks = self._topology.rank, self._topology.num_ranks
-        in_rank, per_expert, topk_idx, fixed_rows = routing
+        Args:
+            call: Its signature gives E.
+            routing: Where the T tokens go.
+            payload: T rows of each tensor to send.
 
-        # Each rank tells every other its tokens per rank, and its slots for that rank's experts.
-        per_rank = in_rank.sum(0).int().expand(num_ranks, -1)
-        told = torch.cat([per_rank, per_expert.view(num_ranks, -1)], dim=1)
-        heard = torch.empty_like(told)
-        self._exchange.agree(call, refusal=verdict.find_bad_id(topk_idx, len(per_expert)))
-        self._exchange.move(call, [(told, heard)], [1] * num_ranks, [1] * num_ranks)
-        rank_prefix = heard[:, :num_ranks].cumsum(0).int()
+        Returns:
+            The plan, the counts and N rows of each tensor, as `spec.throughput.dispatch` says.
 
-        num_rows = int(rank_prefix[-1, rank])
-        overflows = 0 < fixed_rows < num_rows
-        self._exchange.agree(
-            call, refusal=verdict.too_few_rows(num_rows, fixed_rows) if overflows else None
-        )
-
-        send_index = (in_rank.cumsum(0) - 1).int().masked_fill(~in_rank, -1)
-        stamp = told.new_tensor([self._exchange.new_stamp(call)], dtype=torch.int64)
-        plan = Plan(self._topology, fixed_rows or num_rows, send_index, rank_prefix, stamp)
-        return plan, heard[:, num_ranks:].sum(0).tolist() if call.syncs else []
+        Raises:
+            ArgumentError: Some rank has an id outside -1..E-1 in `routing.topk_idx`.
+            CapacityError: More rows arrive on some rank than its `routing.fixed_rows`.
+        """
+        return throughput.dispatch(self._exchange, call, routing, payload)
 
     def scatter(self, call: Call, plan: Plan, payload: Payload) -> Payload:
-        self._exchange.await_stream(call, payload.rows.device)
-        tokens, sent, received = _routes(plan)
-        outgoing = [
-            None if field is None else as_bytes(field).index_select(0, tokens) for field in payload
-        ]
-        results = _like(payload, plan.num_rows)
-        self._move(call, plan, outgoing, sent, results, received)
+        """Dispatch along the routes of an earlier dispatch.
 
-        _, _, ids, weights = results
-        if weights is not None:
-            weights[sum(received) :] = 0
-        if ids is not None:
-            ids[sum(received) :] = -1
-            num_local = call.signature.num_experts // plan.topology.num_ranks
-            first = plan.topology.rank * num_local
-            elsewhere = (ids < first) | (ids >= first + num_local)
-            ids.sub_(first).masked_fill_(elsewhere, -1)
-            if weights is not None:
-                weights.masked_fill_(elsewhere, 0)
-        return results
+        Args:
+            call: Its signature gives E, if the payload has ids.
+            plan: From `dispatch`.
+            payload: T rows of each tensor to send.
+
+        Returns:
+            N rows of each tensor.
+        """
+        return throughput.cached_dispatch(self._exchange, call, plan, payload)
 
     def gather(self, call: Call, plan: Plan, payload: Payload, biases: Sequence[Tensor]) -> Payload:
-        self._exchange.await_stream(call, payload.rows.device)
-        tokens, sent, received = _routes(plan)
-        outgoing = [None if field is None else field[: sum(received)] for field in payload]
-        returned = _like(payload, len(tokens))
-        self._move(call, plan, outgoing, received, returned, sent)
+        """Combine: return each row to its token, and sum as `spec.throughput.combine` says.
 
-        def add_up(rows: Tensor, first_terms: Sequence[Tensor]) -> Tensor:
-            terms = list(zip(tokens.split(sent), rows.split(sent), strict=True))
-            if len(plan.topology.nodes) > 1:
-                terms = [_node_sum([terms[rank] for rank in node]) for node in plan.topology.nodes]
-            return ordered_sum(rows, len(plan.send_index), first_terms, terms)
+        Args:
+            call: The signature and timeout.
+            plan: From `dispatch`.
+            payload: BF16, FP16 or FP32 rows [N, H], and optionally float32 weights [N, K].
+            biases: Up to two [T, H], of the rows' type.
 
-        weights = None if returned.topk_weights is None else add_up(returned.topk_weights, ())
-        return Payload(add_up(returned.rows, biases), topk_weights=weights)
+        Returns:
+            The summed rows [T, H], and the summed weights [T, K] if any were given.
+        """
+        return throughput.combine(self._exchange, call, plan, payload, biases)
 
     def dispatch_slots(
-        self, call: Call, form: SlotForm, payload: Payload, style: RowStyle, tally: Tensor | None
+        self, call: Call, form: ElasticForm, payload: Payload, style: RowStyle, tally: Tensor | None
     ) -> Delivery:
-        delivery = slots.dispatch(self, self._exchange, call, form, payload, style)
+        """An `ElasticBuffer`'s dispatch, compact or expanded, as `spec.elastic.dispatch` says.
+
+        Args:
+            call: The signature and timeout.
+            form: The layout and size of the result.
+            payload: T rows of each tensor to send. Its ids are required, and give the routes.
+            style: How the results are stored.
+            tally: The caller's statistics [L], to which each expert's count is added, or None.
+
+        Returns:
+            The plan, the counts, N rows of each tensor, and the handle's tensors.
+
+        Raises:
+            ArgumentError: Some rank has an id outside -1..E-1, or if the layout is expanded, a
+                token that names an expert twice.
+        """
+        delivery = elastic.dispatch(self._exchange, call, form, payload, style)
         if tally is not None:
             tally.add_(delivery.summary.counts)
         return delivery
 
     def scatter_slots(
-        self, call: Call, routes: SlotPlan, payload: Payload, style: RowStyle
+        self, call: Call, routes: ElasticPlan, payload: Payload, style: RowStyle
     ) -> Payload:
-        return slots.arrange(routes, self.scatter(call, routes.compact, payload), style)
+        """An `ElasticBuffer`'s dispatch along the routes of an earlier one.
+
+        Args:
+            call: The signature and timeout.
+            routes: From `dispatch_slots`.
+            payload: T rows, with optional scales and weights but no ids.
+            style: How the results are stored.
+
+        Returns:
+            N rows of each tensor in that dispatch's layout, and its local ids if that is compact.
+        """
+        compact = throughput.cached_dispatch(self._exchange, call, routes.compact, payload)
+        return elastic.arrange(routes, compact, style)
 
     def gather_slots(
-        self, call: Call, routes: SlotPlan, payload: Payload, biases: Sequence[Tensor]
+        self, call: Call, routes: ElasticPlan, payload: Payload, biases: Sequence[Tensor]
     ) -> Payload:
-        return slots.combine(self._exchange, call, routes, payload, biases)
+        """An `ElasticBuffer`'s combine, as `spec.elastic.combine` says.
+
+        Args:
+            call: Its operation is a value of `Sums`, and selects the order of summation.
+            routes: From `dispatch_slots`.
+            payload: BF16, FP16 or FP32 rows [N, H], and optionally float32 weights: [N, K], or
+                [N] if the layout is expanded.
+            biases: Up to two [T, H], of the rows' type.
+
+        Returns:
+            The summed rows [T, H], and each slot's weight [T, K] if any were given.
+
+        Raises:
+            ArgumentError: The plan is of a dispatch that failed or has not run.
+        """
+        return elastic.combine(self._exchange, call, routes, payload, biases)
 
     def dispatch_to_experts(
-        self, call: Call, x: Tensor, topk_idx: Tensor, tallies: Tallies, defers: bool
+        self, call: Call, x: Tensor, topk_idx: Tensor, tallies: CallerStats, defers: bool
     ) -> tuple[ExpertRows, Receive | None]:
+        """Low-latency dispatch, as `spec.low_latency.dispatch` says. Masked ranks are left out.
+
+        Args:
+            call: Its signature gives H, K, E, M and the cast.
+            x: BF16, FP16 or FP32 [T, H], with T at most M.
+            topk_idx: int64 or int32 [T, K].
+            tallies: The caller's statistics, which the call adds to.
+            defers: Whether to return a receive hook.
+
+        Returns:
+            The rows by expert, and the hook or None. The rows have already arrived, so the hook
+            only makes the current stream wait for them.
+
+        Raises:
+            ArgumentError: Some rank has an id outside -1..E-1.
+        """
         exchange = self._exchange
         exchange.await_stream(call, x.device)
         step = partial(low_latency.dispatch, exchange, call, x, topk_idx, tallies)
-        return exchange.perform(step), low_latency.finished(x.device) if defers else None
+        return exchange.run_with_retries(step), low_latency.finished(x.device) if defers else None
 
     def combine_from_experts(
         self,
@@ -152,68 +200,86 @@ class ReferenceBackend:
         topk_idx: Tensor,
         topk_weights: Tensor,
         out: Tensor,
-        tallies: Tallies,
+        tallies: CallerStats,
         defers: bool,
     ) -> Receive | None:
+        """Low-latency combine, as `spec.low_latency.combine` says. Masked ranks are left out.
+
+        Args:
+            call: Its signature gives E.
+            plan: From `dispatch_to_experts`.
+            x: BF16, FP16 or FP32 [L, R * M, H], the experts' outputs.
+            topk_idx: [T, K], the dispatched ids, or -1 in slots that are to add nothing.
+            topk_weights: float32 [T, K].
+            out: [T, H], which is filled with each token's weighted sum.
+            tallies: The caller's statistics. Only `waited` is added to.
+            defers: Whether to return a receive hook.
+
+        Returns:
+            The hook, or None.
+
+        Raises:
+            ArgumentError: Some rank names an expert that the dispatch did not send that token to,
+                or the plan is of a dispatch that failed or has not run.
+        """
         exchange, tensors = self._exchange, (x, topk_idx, topk_weights, out)
         exchange.await_stream(call, x.device)
-        exchange.perform(partial(low_latency.combine, exchange, call, plan, *tensors, tallies))
+        exchange.run_with_retries(
+            partial(low_latency.combine, exchange, call, plan, *tensors, tallies)
+        )
         return low_latency.finished(x.device) if defers else None
 
     def set_masked(self, rank: int, is_masked: bool) -> None:
+        """Leave `rank` out of low-latency calls if `is_masked`, or else take it back.
+
+        This is local. The ranks that go on must all mask the same ranks.
+        """
         masked = self._exchange.masked
         self._exchange.masked = masked | {rank} if is_masked else masked - {rank}
 
     def restart(self) -> None:
+        """Clear the masks and any failure, without waiting for a peer.
+
+        Ranks that have restarted equally often are in step, even if some have missed calls.
+        """
         self._exchange.restart()
 
     def query_masked(self, status: Tensor) -> None:
+        """Fill `status`, int32 [R], with 1 for each masked rank and 0 for the others."""
         status.zero_()[sorted(self._exchange.masked)] = 1
 
     def announce(self, call: Call, refusal: EPError | None) -> None:
-        self._exchange.perform(partial(self._exchange.agree, call, refusal=refusal))
+        """Exchange headers and no rows: a barrier, or the way to tell the peers of a local error.
+
+        Args:
+            call: The call that the peers are making.
+            refusal: The error that keeps this rank from making it, or None.
+
+        Raises:
+            EPError: On all ranks, with the class and text of the lowest rank's error, if any.
+        """
+        self._exchange.run_with_retries(
+            partial(self._exchange.exchange_headers, call, error=refusal)
+        )
 
     def poll(self, call: Call, note: Any) -> dict[int, Any]:
-        """The note of each rank that takes part in `call`. It must be what JSON can carry."""
-        return self._exchange.perform(partial(self._exchange.agree, call, note=note))
+        """Exchange headers, and all-gather a small message with them.
+
+        Args:
+            call: The signature and timeout.
+            note: This rank's message: any value that JSON can carry.
+
+        Returns:
+            The message of each rank that takes part, by rank.
+        """
+        return self._exchange.run_with_retries(
+            partial(self._exchange.exchange_headers, call, message=note)
+        )
 
     def abandon(self, error: EPError) -> None:
+        """Give up the current call, and keep `error` as the `failure()`. This does not wait."""
         self._exchange.fail(error)
 
     def failure(self) -> EPError | None:
+        """The error that has made this backend unusable until `restart`, or None."""
         return self._exchange.failure
-
-    def _move(
-        self,
-        call: Call,
-        plan: Plan,
-        outgoing: Sequence[Tensor | None],
-        sent: list[int],
-        incoming: Payload,
-        received: list[int],
-    ) -> None:
-        """Callers allocate first, so that a rank that runs out of memory can still say so."""
-        pairs = zip(outgoing, incoming, strict=True)
-        transfers = [(rows, into) for rows, into in pairs if rows is not None and into is not None]
-        self._exchange.agree(call, stamp=int(plan.stamp))
-        self._exchange.move(call, transfers, sent, received)
-        self._exchange.count(call, sent, sum(RowType.of(into).num_bytes for _, into in transfers))
-
-
-def _like(payload: Payload, num_rows: int) -> Payload:
-    return Payload.of(allocate_fields(num_rows, field_types(payload), payload.rows.device))
-
-
-def _routes(plan: Plan) -> tuple[Tensor, list[int], list[int]]:
-    """Our tokens ordered by destination then token, the count to each rank, and from each rank."""
-    is_sent = plan.send_index >= 0
-    column = plan.rank_prefix[:, plan.topology.rank]
-    received = column.diff(prepend=column.new_zeros(1))
-    return is_sent.T.nonzero()[:, 1], is_sent.sum(0).tolist(), received.tolist()
-
-
-def _node_sum(terms: Sequence[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
-    """One node's terms as a single term, rounded to the payload's type."""
-    tokens = torch.cat([tokens for tokens, _ in terms]).unique()
-    renumbered = [(torch.searchsorted(tokens, some.contiguous()), rows) for some, rows in terms]
-    return tokens, ordered_sum(terms[0][1], len(tokens), (), renumbered)

@@ -20,9 +20,19 @@ class RankMismatch(EPError):
 
 
 class PeerTimeout(EPError):
-    """A wait ran out. `missing_ranks` is the sorted list of the group's ranks that were awaited."""
+    """A wait ran out.
 
-    needs_inquiry = False  # It says only whom a rank awaited, and not yet why.
+    Args:
+        message: What was waited for, and for how long.
+        missing_ranks: The ranks that did not arrive, numbered within the group.
+
+    Attributes:
+        missing_ranks: Those ranks as a sorted list. It is empty if they are not known.
+        needs_inquiry: Whether the message only names those ranks, and the root cause is still to
+            be found from the snapshots of the other ranks.
+    """
+
+    needs_inquiry = False
 
     def __init__(self, message: str, missing_ranks: Iterable[int] = ()) -> None:
         super().__init__(message)

@@ -10,25 +10,47 @@ from torch import Tensor
 
 
 class ExpertShape(NamedTuple):
-    num_ranks: int  # R
-    max_tokens: int  # M
-    hidden: int  # H
-    experts_per_rank: int  # L
-    topk: int  # K
+    """The sizes of a low-latency dispatch.
+
+    Attributes:
+        num_ranks: R.
+        max_tokens: M, the most tokens that a rank may send.
+        hidden: H.
+        experts_per_rank: L.
+        topk: K.
+    """
+
+    num_ranks: int
+    max_tokens: int
+    hidden: int
+    experts_per_rank: int
+    topk: int
 
     @property
     def rows(self) -> tuple[int, int, int]:
+        """The shape of the received rows: (L, R * M, H)."""
         return self.experts_per_rank, self.num_ranks * self.max_tokens, self.hidden
 
 
 class ExpertPlan(NamedTuple):
-    """One int32 tensor, since each allocation costs a call microseconds. `parts` divides it."""
+    """The routes of a low-latency dispatch, which a handle holds.
+
+    Attributes:
+        shape: The sizes of the dispatch.
+        num_tokens: T, the tokens that this rank sent.
+        words: int32 [`num_words(shape)`], which `part` divides into views. It is one tensor because
+            each allocation costs a call microseconds.
+    """
 
     shape: ExpertShape
     num_tokens: int
     words: Tensor
 
     def part(self, name: str) -> Tensor:
+        """A view of `words`, such as "source_tokens", which is int32 [L, R * M].
+
+        `expert_plan.parts` lists the names, shapes and types. Any other name raises `KeyError`.
+        """
         start, size, dtype = parts(self.shape)[name]
         length = math.prod(size) * dtype.itemsize // 4
         return self.words[start : start + length].view(dtype).view(size)
@@ -42,20 +64,23 @@ class Part(NamedTuple):
 
 @cache
 def parts(shape: ExpertShape) -> dict[str, Part]:
-    """A slot is numbered token * K + k, and a row is one of all L * R * M."""
+    """Where each part of a plan lies in its words.
+
+    Slots are numbered token * K + k, and rows are numbered through all L * R * M.
+    """
     num_ranks, max_tokens, _, num_local, topk = shape
     num_slots = max_tokens * topk
     layout: dict[str, tuple[tuple[int, ...], torch.dtype]] = {
-        # Equal on all ranks, different for each dispatch, and 0 if it failed.
+        # The plan id, as in `Plan`.
         "stamp": ((1,), torch.int64),
         # first row << 32 | count, of each expert's rows from each rank.
         "ranges": ((num_local, num_ranks), torch.int64),
-        # (slot, row) for each slot of each rank that names one of our experts, in any order.
+        # (slot, row) for each slot of each rank that names a local expert, in any order.
         "routes": ((num_ranks, num_slots, 2), torch.int32),
         "num_routes": ((num_ranks,), torch.int32),  # -1 for a masked rank.
         "source_tokens": ((num_local, num_ranks * max_tokens), torch.int32),
-        "sent_ids": ((num_slots,), torch.int32),  # Our topk_idx.
-        "own_rows": ((num_slots,), torch.int32),  # The routes from this rank, by slot.
+        "sent_ids": ((num_slots,), torch.int32),  # This rank's topk_idx.
+        "own_rows": ((num_slots,), torch.int32),  # The local row of each of this rank's slots.
         "end": ((0,), torch.int32),
     }
     lengths = (math.prod(size) * dtype.itemsize // 4 for size, dtype in layout.values())
@@ -64,6 +89,6 @@ def parts(shape: ExpertShape) -> dict[str, Part]:
 
 
 def num_words(shape: ExpertShape) -> int:
-    """Even, or torch could not load a saved view of an int64 part."""
+    """A plan's size. If it were odd, torch could not load a saved view of an int64 part."""
     end = parts(shape)["end"].start
     return end + end % 2

@@ -1,4 +1,4 @@
-"""The cast to FP8 (e4m3fn) that a low-latency dispatch applies, with a scale per 128 channels."""
+"""The reference backend's cast to FP8, and the shape of its scales. `spec.fp8` defines both."""
 
 import torch
 from torch import Tensor
@@ -32,7 +32,7 @@ def cast_to_fp8(x: Tensor, cast: Cast) -> tuple[Tensor, Tensor]:
     amax = groups.abs().masked_fill(groups.isnan(), 0).amax(2).clamp(min=_SMALLEST_AMAX)
     scales = amax * (1 / _LARGEST)
     if cast is Cast.FP8:
-        # Tensor by tensor: `448 / amax` would multiply by a reciprocal.
+        # Torch computes `448 / amax` with a reciprocal, which gives other bits than a division.
         products = groups * (torch.full_like(amax, _LARGEST) / amax)[:, :, None]
     else:
         exponents = (scales.view(torch.int32) + (1 << _MANTISSA_BITS) - 1) >> _MANTISSA_BITS

@@ -1,20 +1,19 @@
-"""The backend interface. Throughput mode is made of three steps: plan, scatter and gather.
+"""The arguments and results of a backend's calls.
 
-R ranks, T tokens on this rank, N rows received by it, K slots a token, E experts.
-In low-latency mode, L experts a rank and at most M tokens.
-Front ends check the arguments: a backend gets contiguous, detached tensors on one device.
+Sizes are named as in `spec`: R ranks, E experts and L on each rank, top-k K, hidden size H,
+T tokens on this rank, at most M tokens on any, and N rows that this rank receives.
+Front ends check the arguments, so a backend gets contiguous, detached tensors on one device.
 """
 
 from collections.abc import Callable, Sequence
 from enum import Enum
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from .errors import EPError
 from .expert_plan import ExpertPlan
-from .plan import Plan, SlotForm, SlotPlan
+from .plan import ElasticPlan, Plan
 
 LOW_LATENCY_DISPATCH, LOW_LATENCY_COMBINE = "low_latency_dispatch", "low_latency_combine"
 LOW_LATENCY_BARRIER = "clean_low_latency_buffer"
@@ -24,15 +23,28 @@ CACHED_ELASTIC_DISPATCH, BARRIER = "cached elastic dispatch", "barrier"
 
 
 class Sums(str, Enum):
-    """Where an `ElasticBuffer`'s combine rounds before the end. The values name the operation."""
+    """The order of summation of an `ElasticBuffer`'s combine. The value is the operation's name.
 
-    BY_NODE = "elastic combine"  # On each rank if expanded, and then in each node of several.
+    Attributes:
+        BY_NODE: Partial sums on each rank if the layout is expanded, and in each node of several.
+        BY_RANK: Only the partial sums on each rank, as with `allow_hybrid_mode=False`.
+        UNROUNDED: No partial sums, as with `allow_multiple_reduction=False`.
+    """
+
+    BY_NODE = "elastic combine"
     BY_RANK = "elastic combine without node sums"
     UNROUNDED = "elastic combine without partial sums"
 
 
 class Cast(str, Enum):
-    """What a low-latency dispatch makes of its rows, named by the arguments that ask for it."""
+    """The cast of a low-latency dispatch. The value is the argument that asks for it.
+
+    Attributes:
+        NONE: Rows keep their type.
+        FP8: e4m3fn, with a float32 scale for each 128 channels.
+        POWER_OF_TWO: The same, with scales rounded up to a power of two.
+        UE8M0: The same again, with only the scales' exponent bytes, four in an int32.
+    """
 
     NONE = "use_fp8=False"
     FP8 = "use_fp8=True"
@@ -44,7 +56,19 @@ class Cast(str, Enum):
 
 
 class Signature(NamedTuple):
-    """What all ranks of one call must agree on. An absent tensor has the type None."""
+    """What must be equal on all ranks of one call. Any difference raises `RankMismatch`.
+
+    Attributes:
+        operation: The call's name in errors and counters, such as "dispatch".
+        backend: The name of the backend that runs it.
+        hidden, row_type: H, and the type of the rows.
+        num_scales, scale_type: The scales of each token, and their type or None.
+        topk: K.
+        index_type, weight_type: The types of `topk_idx` and `topk_weights`, or None if absent.
+        num_experts: E.
+        max_tokens: M, or 0 if the size of the results does not depend on it.
+        cast: The cast of a low-latency dispatch.
+    """
 
     operation: str
     backend: str
@@ -61,38 +85,76 @@ class Signature(NamedTuple):
 
 
 class Call(NamedTuple):
-    """One collective call: its signature, and the settings that may differ between ranks."""
+    """One collective call: its signature, and the settings that may differ between ranks.
+
+    Attributes:
+        signature: What all ranks must agree on.
+        timeout: The seconds that any one wait may last.
+        syncs: Whether the host waits until the call is validated. If it does on all ranks, a bad
+            call raises at once and leaves the backend usable.
+        num_sms: The most SMs that the call's kernels may use.
+        max_staged_rows: A hint: the most rows in flight between two ranks, or 0 for no bound.
+        masks: Whether a low-latency call masks a rank that times out, and goes on without it.
+        is_counted: Whether the call is added to the `Counters`.
+        may_use_all_sms: Whether a small call may ignore `num_sms`.
+    """
 
     signature: Signature
     timeout: float
-    syncs: bool = False  # The host waits for the verdict, so a bad call need not fail the buffer.
+    syncs: bool = False
     num_sms: int = 1
-    max_staged_rows: int = 0  # A hint: the most rows in flight between two ranks; 0 is no bound.
-    masks: bool = False  # A low-latency call masks a rank that stays silent, and goes on.
-    is_counted: bool = True  # In the ledger.
-    may_use_all_sms: bool = False  # If it is small, whatever `num_sms` says.
+    max_staged_rows: int = 0
+    masks: bool = False
+    is_counted: bool = True
+    may_use_all_sms: bool = False
 
     @property
     def is_low_latency(self) -> bool:
+        """Whether this is a call of low-latency mode, which alone leaves out masked ranks."""
         return self.signature.operation in _LOW_LATENCY
 
 
 class Layout(NamedTuple):
-    tokens_per_rank: Tensor  # int32 [R]
-    tokens_per_node: Tensor | None  # int32 [nodes]; None on one node
-    slots_per_expert: Tensor  # int32 [E]
-    is_token_in_rank: Tensor  # bool [T, R]
+    """Where this rank's tokens go.
+
+    Attributes:
+        tokens_per_rank: int32 [R].
+        tokens_per_node: int32 [nodes], or None on one node.
+        slots_per_expert: int32 [E], the entries of `topk_idx` that name each expert.
+        is_token_in_rank: bool [T, R].
+    """
+
+    tokens_per_rank: Tensor
+    tokens_per_node: Tensor | None
+    slots_per_expert: Tensor
+    is_token_in_rank: Tensor
 
 
 class Routing(NamedTuple):
-    is_token_in_rank: Tensor  # bool [T, R]; this alone decides where rows go
-    slots_per_expert: Tensor  # int32 [E]
-    topk_idx: Tensor | None  # [T, K]; only checked
-    fixed_rows: int  # The size of the result, or 0 to size it to what arrives.
+    """What a throughput dispatch is routed by.
+
+    Attributes:
+        is_token_in_rank: bool [T, R]. It alone decides where rows go.
+        slots_per_expert: int32 [E]. Its sum over the ranks gives the returned counts.
+        topk_idx: int64 or int32 [T, K], or None. It is only checked for ids out of range.
+        fixed_rows: N, as `num_worst_tokens` gives it, or 0 to fit the results to what arrives.
+    """
+
+    is_token_in_rank: Tensor
+    slots_per_expert: Tensor
+    topk_idx: Tensor | None
+    fixed_rows: int
 
 
 class Payload(NamedTuple):
-    """What travels with each token. All tensors have one row per token."""
+    """The tensors that travel together. Each has n rows: T before a dispatch, and N after it.
+
+    Attributes:
+        rows: [n, H] of any type.
+        scales: [n] or [n, S] of any type, or None.
+        topk_idx: int64 or int32 [n, K], or None.
+        topk_weights: float32 [n, K], or [n] in the expanded layout, or None.
+    """
 
     rows: Tensor
     scales: Tensor | None = None
@@ -101,128 +163,101 @@ class Payload(NamedTuple):
 
     @staticmethod
     def of(fields: Sequence[Tensor | None]) -> "Payload":
+        """Build a payload from up to four fields in their order. The first must not be None."""
         rows, *others = fields
         assert rows is not None
         return Payload(rows, *others)
 
 
 class Dispatched(NamedTuple):
+    """The result of a throughput dispatch.
+
+    Attributes:
+        plan: The routes, for later calls.
+        slots_per_local_expert: L unaligned counts. Empty unless the call syncs.
+        received: N rows of each tensor that was sent.
+    """
+
     plan: Plan
-    slots_per_local_expert: list[int]  # Empty unless the call syncs.
+    slots_per_local_expert: list[int]
     received: Payload
 
 
 class RowStyle(NamedTuple):
-    zeroes_gaps: bool = False  # Those that align the experts of an expanded result.
+    """How an `ElasticBuffer`'s dispatch stores its results.
+
+    Attributes:
+        zeroes_gaps: Whether the rows that align the experts of an expanded result must be zero.
+        has_column_major_scales: Whether the scales get the strides (1, N rounded up to 4).
+    """
+
+    zeroes_gaps: bool = False
     has_column_major_scales: bool = False
 
 
 class Summary(NamedTuple):
-    """What an `EPHandle` shows. No route depends on these tensors."""
+    """The tensors that an `EPHandle` shows. No route depends on them, so callers may edit them.
 
-    topk_idx: Tensor  # A copy.
-    counts: Tensor  # int32 [L]
-    rank_sums: Tensor  # int32: the running sum of tokens, by the source's index in its node.
-    expert_sums: Tensor  # int32 [L]: that of aligned counts, or if expanded each expert's end.
-    metadata: Tensor  # int32 [N, 2 + K]: source * M + token, the source, and each slot's row.
+    Attributes:
+        topk_idx: [T, K], a copy of the dispatched ids.
+        counts: int32 [L], the slots that name each local expert.
+        rank_sums: int32, the running sum of received tokens by the source's index in its node.
+        expert_sums: int32 [L]. Compact: the running sum of aligned counts. Expanded: each
+            expert's start plus its count.
+        metadata: int32 [compact rows, 2 + K]: source rank * M + source token, the source rank,
+            and each slot's expanded row or -1.
+    """
+
+    topk_idx: Tensor
+    counts: Tensor
+    rank_sums: Tensor
+    expert_sums: Tensor
+    metadata: Tensor
 
 
 class Delivery(NamedTuple):
-    routes: SlotPlan
-    slots_per_local_expert: list[int]  # Empty unless the call syncs.
+    """The result of an `ElasticBuffer`'s dispatch.
+
+    Attributes:
+        routes: The plan, for later calls.
+        slots_per_local_expert: L unaligned counts. Empty unless the call syncs.
+        received: N rows of each tensor that was sent, compact or expanded.
+        summary: The handle's tensors.
+    """
+
+    routes: ElasticPlan
+    slots_per_local_expert: list[int]
     received: Payload
     summary: Summary
 
 
 class ExpertRows(NamedTuple):
-    rows: Tensor  # [L, R * M, H]; each expert's rows are at the front.
-    scales: Tensor | None  # [L, R * M, words], with the last two dimensions transposed in memory.
-    counts: Tensor  # int32 [L]
+    """The result of a low-latency dispatch.
+
+    Attributes:
+        rows: [L, R * M, H], with each expert's rows at the front.
+        scales: [L, R * M, S] with the last two dimensions transposed in memory, or None.
+        counts: int32 [L], the rows of each expert.
+        plan: The routes, for a combine.
+    """
+
+    rows: Tensor
+    scales: Tensor | None
+    counts: Tensor
     plan: ExpertPlan
 
 
-class Tallies(NamedTuple):
-    """A caller's statistics, which a call adds to: int32 or int64 vectors of any stride."""
+class CallerStats(NamedTuple):
+    """A caller's statistics, which a low-latency call adds to: int32 or int64, of any stride.
 
-    received: Tensor | None = None  # [L] rows.
-    waited: Tensor | None = None  # [R] nanoseconds.
+    Attributes:
+        received: [L], the rows that each local expert has received, or None.
+        waited: [R], the nanoseconds spent waiting for each rank, or None.
+    """
 
-
-Receive = Callable[[], None]  # Ends a deferred call, on the current stream. Called once.
-
-
-class Backend(Protocol):
-    """Methods that take a `Call` are collective, and every wait is bounded."""
-
-    @property
-    def name(self) -> str: ...
-
-    def layout(self, topk_idx: Tensor, num_experts: int) -> Layout:
-        """Count this rank's tokens per destination. Ids out of range count as empty slots."""
-
-    def dispatch(self, call: Call, routing: Routing, payload: Payload) -> Dispatched:
-        """Plan every token's row, then scatter. One method, since the GPU idles between the two."""
-
-    def scatter(self, call: Call, plan: Plan, payload: Payload) -> Payload:
-        """Send each token once to each of its ranks: [T, ...] becomes [N, ...]."""
-
-    def gather(self, call: Call, plan: Plan, payload: Payload, biases: Sequence[Tensor]) -> Payload:
-        """Bring rows and weights back and sum them: [N, ...] becomes [T, ...]."""
-
-    def dispatch_slots(
-        self, call: Call, form: SlotForm, payload: Payload, style: RowStyle, tally: Tensor | None
-    ) -> Delivery:
-        """Route by the payload's ids, and add the experts' counts to `tally`."""
-
-    def scatter_slots(
-        self, call: Call, routes: SlotPlan, payload: Payload, style: RowStyle
-    ) -> Payload:
-        """As that, along known routes."""
-
-    def gather_slots(
-        self, call: Call, routes: SlotPlan, payload: Payload, biases: Sequence[Tensor]
-    ) -> Payload:
-        """Sum in the order of slots. The operation is one of `Sums`."""
-
-    def dispatch_to_experts(
-        self, call: Call, x: Tensor, topk_idx: Tensor, tallies: Tallies, defers: bool
-    ) -> tuple[ExpertRows, Receive | None]:
-        """Cast each token, and give it to each of its experts. Runs on the current stream."""
-
-    def combine_from_experts(
-        self,
-        call: Call,
-        plan: ExpertPlan,
-        x: Tensor,
-        topk_idx: Tensor,
-        topk_weights: Tensor,
-        out: Tensor,
-        tallies: Tallies,
-        defers: bool,
-    ) -> Receive | None:
-        """Fill `out` with the weighted sums of each token's rows. Runs on the current stream."""
-
-    def announce(self, call: Call, refusal: EPError | None) -> None:
-        """Take part in a call without moving data. Raises on all ranks if any of them refuses.
-
-        A `BARRIER` that does not sync may return before the others have come.
-        """
-
-    def abandon(self, error: EPError) -> None:
-        """Leave the current call unfinished, and fail with `error`. Does not wait."""
+    received: Tensor | None = None
+    waited: Tensor | None = None
 
 
-class Transport(Backend, Protocol):
-    """A backend with a state of its own, rather than one that runs others. No method waits."""
-
-    def set_masked(self, rank: int, is_masked: bool) -> None:
-        """Leave a rank out of low-latency calls, or take it back."""
-
-    def query_masked(self, status: Tensor) -> None:
-        """Fill int32 [R] with 1 for each masked rank, and 0 for the others."""
-
-    def restart(self) -> None:
-        """Forget the masks and any failure. The ranks that do so fall into step again."""
-
-    def failure(self) -> EPError | None:
-        """The error that keeps this backend from running, if one is known."""
+# A low-latency call's receive hook. It is called once, and finishes the call on the current stream.
+Receive = Callable[[], None]

@@ -24,12 +24,13 @@ class RowType(NamedTuple):
 
     def allocate(self, num_rows: int, device: torch.device) -> Tensor:
         shape, dtype = self
-        if dtype.itemsize == 1:  # Deterministic mode fills new tensors, but not of every such type.
+        # Deterministic mode fills new tensors, which torch cannot do for every one-byte type.
+        if dtype.itemsize == 1:
             return torch.empty(num_rows, *shape, dtype=torch.uint8, device=device).view(dtype)
         return torch.empty(num_rows, *shape, dtype=dtype, device=device)
 
 
-Fields = Sequence[RowType | None]  # Of a payload's tensors.
+Fields = Sequence[RowType | None]  # The row types of a payload's tensors.
 
 
 def field_types(tensors: Iterable[Tensor | None]) -> Fields:
@@ -63,6 +64,6 @@ def ordered_sum(
     for bias in biases:
         total += bias
     for tokens, rows in terms:
-        # Not index_add_: on a GPU its atomics flush denormals.
+        # `index_add_` would not do, since on a GPU its atomics flush denormals.
         total.index_copy_(0, tokens, total.index_select(0, tokens).add_(rows))
     return total.to(like.dtype)

@@ -13,11 +13,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .errors import EPError
-from .rollcall import STORE_SECONDS
+from .store_group import STORE_SECONDS
 from .tensors import as_bytes
 from .waiting import Overdue, wait_until, within
 
-# When gloo's own deadline passes, it closes the caller's group.
+# Gloo closes the caller's group when its own deadline passes, so that must come long after ours.
 _GROUP_GRACE = timedelta(days=1)
 _STORE_VALUE_BYTES = 4 << 20  # TCPStore takes up to 8 MiB.
 
@@ -29,14 +29,15 @@ class WireBroken(Exception):
 
 
 class Wire:
-    """A rank that has agreed to a step issues all of its transfers before it waits for any.
+    """Issues all transfers of a call before it waits for any.
 
-    So the caller's group stays in step after a timeout: they end when the late rank gets to them.
+    That keeps the caller's group in step after a timeout: the transfers end once the late rank
+    issues its own.
     """
 
     def __init__(self, group: dist.ProcessGroup) -> None:
-        self._group = weakref.ref(group)  # Our resources end with the group, not the reverse.
-        self._device = _wire_device(group)
+        self._group = weakref.ref(group)  # A buffer must not keep its group alive.
+        self._device: torch.device | None = None
 
     def all_to_all(
         self,
@@ -49,33 +50,38 @@ class Wire:
         group = self._group()
         if group is None:
             raise EPError("the buffer's process group was destroyed.")
-        legs = []
+        device = self._device = self._device or collective_device(group)
+        buffers = []
         for sent, into in transfers:
-            source, target = as_bytes(sent).to(self._device), as_bytes(into)[: sum(recv_counts)]
-            is_direct = target.device == self._device
-            landing = target if is_direct else torch.empty_like(target, device=self._device)
+            source, target = as_bytes(sent).to(device), as_bytes(into)[: sum(recv_counts)]
+            recv_buffer = (
+                target if target.device == device else torch.empty_like(target, device=device)
+            )
             if source.shape[1] > 0:
-                legs.append((source, landing, target))
+                buffers.append((source, recv_buffer, target))
         options = dist.AllToAllOptions()
         options.timeout = timedelta(seconds=timeout) + _GROUP_GRACE
         try:
             works = [
-                group.alltoall_base(landing, source, list(recv_counts), list(send_counts), options)
-                for source, landing, _ in legs
+                group.alltoall_base(
+                    recv_buffer, source, list(recv_counts), list(send_counts), options
+                )
+                for source, recv_buffer, _ in buffers
             ]
             if not wait_until(lambda: _have_ended(works), timeout, meanwhile):
                 raise WireBroken(f"no end after {timeout:g} s")
         except (RuntimeError, WireBroken) as error:
-            # A group's destructor waits for its transfers, and nothing may block at exit.
-            ctypes.pythonapi.Py_IncRef(ctypes.py_object(group._get_backend(self._device)))
+            # The backend is leaked, since its destructor would wait for these transfers at exit.
+            backend = group._get_backend(device) if _device_types(group) else group
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(backend))
             raise WireBroken(str(error)) from error
-        for _, landing, target in legs:
-            if landing is not target:
-                target.copy_(landing)
+        for _, recv_buffer, target in buffers:
+            if recv_buffer is not target:
+                target.copy_(recv_buffer)
 
 
 class StoreWire:
-    """The same through the group's store, for calls that not all of its ranks make. Slow."""
+    """A slow all-to-all through the store, for calls that leave out some of the group's ranks."""
 
     def __init__(self, store: dist.Store, name: str, rank: int) -> None:
         self._store, self._name, self._rank = store, name, rank
@@ -126,16 +132,32 @@ class StoreWire:
 
 
 def _have_ended(works: list[dist.Work]) -> bool:
-    """Takes the ended ones out, and raises what they failed with."""
+    """Whether all have ended. Removes those that have, and raises the error of one that failed."""
     while works and works[0].is_completed():
         works.pop(0).wait()
     return not works
 
 
-def _wire_device(group: dist.ProcessGroup) -> torch.device:
-    """Chosen by the group and not by the tensors, so that all ranks use the same transport."""
-    gpu = torch.device("cuda")
-    has_gpu = gpu in group._device_types and torch.cuda.is_available()
-    if has_gpu and not isinstance(group._get_backend(gpu), dist.ProcessGroupGloo):
-        return group.bound_device_id or torch.device("cuda", torch.cuda.current_device())
-    return torch.device("cpu")
+def collective_device(group: dist.ProcessGroup) -> torch.device:
+    """The device for tensors in the group's collectives. All ranks must call this together.
+
+    It depends on the group and not on a call's tensors, so that all ranks choose the same.
+    """
+    cpu, gpu = torch.device("cpu"), torch.device("cuda")
+    if not torch.cuda.is_available():
+        return cpu
+    current = torch.device("cuda", torch.cuda.current_device())
+    if types := _device_types(group):
+        if gpu in types and not isinstance(group._get_backend(gpu), dist.ProcessGroupGloo):
+            return group.bound_device_id or current
+        return cpu
+    # A wrapped group hides its backend, so try a CPU tensor: NCCL refuses it before sending.
+    try:
+        dist.all_gather(list(torch.empty(group.size(), 1)), torch.zeros(1), group, async_op=True)
+    except (RuntimeError, ValueError):
+        return current
+    return cpu
+
+
+def _device_types(group: dist.ProcessGroup) -> list[torch.device]:
+    return list(getattr(group, "_device_types", ()))

@@ -1,1 +1,5 @@
-"""The steps of an `ElasticBuffer`: their inputs, how they are played, and their two judges."""
+"""The steps of an `ElasticBuffer`.
+
+`inputs` makes their tensors, and `driver` makes their calls on the module under test. `expected`
+computes the right results with the reference backend, and `oracle` with the specification.
+"""

@@ -12,7 +12,7 @@ from ..low_latency.driver import Driver as LowLatencyDriver
 from ..results import Results, on_cpu
 from ..values import EARLIER_STATISTICS, Inputs
 from .inputs import CaseInputs
-from .received import Received, Shown
+from .received import HandleAttributes, Received
 
 
 class _Sums(NamedTuple):
@@ -29,7 +29,7 @@ class Driver:
         rank: int,
         device: torch.device,
     ) -> None:
-        """Calls without a host sync count among the last four that `low_latency` must heed."""
+        """`low_latency` is told of calls without a host sync, which also limit its open hooks."""
         self._buffer_for, self._low_latency = buffer_for, low_latency
         self._case, self._rank, self._device = case, rank, device
         self._handles: dict[int, Any] = {}
@@ -61,20 +61,20 @@ class Driver:
         step, buffer = self._case.steps[index], self._buffer(index)
         if not self._case.steps[self.inputs.source(index)].syncs:
             self._low_latency.make_room(1, is_replay=False)
-        manner = {
+        options = {
             "num_sms": 0 if step.num_sms is None else step.num_sms[self._rank],
             "previous_event": buffer.capture() if step.previous_event else None,
             "async_with_compute_stream": step.async_finish,
             "allocate_on_comm_stream": step.allocate_on_comm_stream,
         }
         call = self._combine if step.operation == ELASTIC_COMBINE else self._dispatch
-        event = call(buffer, index, step, given, manner)
+        event = call(buffer, index, step, given, options)
         assert (event.event is not None) == step.async_finish, f"event.event is {event.event}"
         if step.async_finish:
             event.current_stream_wait()
 
     def _dispatch(
-        self, buffer: Any, index: int, step: Step, given: Inputs, manner: dict[str, Any]
+        self, buffer: Any, index: int, step: Step, given: Inputs, options: dict[str, Any]
     ) -> Any:
         statistics, is_first = None, step.operation == ELASTIC_DISPATCH
         if step.has_statistics:
@@ -82,8 +82,8 @@ class Driver:
             statistics = torch.full(
                 size, EARLIER_STATISTICS, dtype=torch.int32, device=self._device
             )
-            if manner["previous_event"] is not None:
-                manner["previous_event"] = buffer.capture()
+            if options["previous_event"] is not None:
+                options["previous_event"] = buffer.capture()
         routing = {"handle": self._handles.get(step.source)}
         if is_first:
             routing = {
@@ -95,36 +95,39 @@ class Driver:
                 "do_cpu_sync": step.syncs,
                 "do_expand": step.expands,
             }
+            if step.max_rows:
+                routing["max_rows"] = step.max_rows
         x, ids, weights, handle, event = buffer.dispatch(
             given.x if given.scales is None else (given.x, given.scales),
             topk_weights=given.weights,
             do_zero_padding=step.zeroes_gaps,
             use_tma_aligned_col_major_sf=step.has_column_major_scales,
             **routing,
-            **manner,
+            **options,
         )
         rows, scales = x if isinstance(x, tuple) else (x, None)
         self._results[index] = (Received(rows, scales, ids, weights),)
         if is_first:
             self._handles[index] = handle
-            shown: list[Any] = [getattr(handle, name) for name in Shown._fields[:-1]]
-            self._results[index] += (Shown._make([*shown, statistics]),)
+            attributes = [getattr(handle, name) for name in HandleAttributes._fields[:-2]]
+            attributes += handle.overflowed if step.max_rows else None, statistics
+            self._results[index] += (HandleAttributes._make(attributes),)
         return event
 
     def _combine(
-        self, buffer: Any, index: int, step: Step, given: Inputs, manner: dict[str, Any]
+        self, buffer: Any, index: int, step: Step, given: Inputs, options: dict[str, Any]
     ) -> Any:
         x, weights = given.x, given.weights
         if step.places[self._rank] == "buffer.memory()" and hasattr(buffer, "memory"):
             with buffer.memory():
                 x = x.clone()
-            if manner["previous_event"] is not None:
-                manner["previous_event"] = buffer.capture()
+            if options["previous_event"] is not None:
+                options["previous_event"] = buffer.capture()
         if weights is not None and self._case.steps[step.source].expands:
             weights = weights[:, 0]
         bias = given.biases[0] if len(given.biases) == 1 else tuple(given.biases) or None
         rows, weights, event = buffer.combine(
-            x, self._handles[step.source], weights, bias, **manner
+            x, self._handles[step.source], weights, bias, **options
         )
         self._results[index] = (_Sums(rows, weights),)
         return event

@@ -4,12 +4,12 @@ import torch
 
 from deep_ep_reference import (
     Call,
+    ElasticForm,
+    ElasticPlan,
     Payload,
     ReferenceBackend,
     RowStyle,
     Signature,
-    SlotForm,
-    SlotPlan,
     Sums,
 )
 
@@ -17,7 +17,7 @@ from ..cases import ELASTIC_COMBINE, ELASTIC_DISPATCH, Case, Step
 from ..results import Results
 from ..values import EARLIER_STATISTICS
 from .inputs import CaseInputs
-from .received import Received, Shown
+from .received import HandleAttributes, Received
 
 _TIMEOUT = 120.0
 
@@ -25,7 +25,7 @@ _TIMEOUT = 120.0
 def solve(reference: ReferenceBackend, case: Case, rank: int) -> dict[int, Results]:
     """Collective. This rank's results, by step."""
     inputs = CaseInputs(case)
-    plans: dict[int, SlotPlan] = {}
+    plans: dict[int, ElasticPlan] = {}
     results: dict[int, Results] = {}
     for index, step in case.steps_of("elastic"):
         given, source = inputs.of(index, rank), case.steps[inputs.source(index)]
@@ -44,7 +44,7 @@ def solve(reference: ReferenceBackend, case: Case, rank: int) -> dict[int, Resul
             received = reference.scatter_slots(call, plans[step.source], payload, style)
             results[index] = Received(*received).without_padding(step, extent)
             continue
-        form = SlotForm(
+        form = ElasticForm(
             case.num_ranks * step.experts_per_rank,
             step.topk,
             getattr(torch, step.index_type),
@@ -53,16 +53,19 @@ def solve(reference: ReferenceBackend, case: Case, rank: int) -> dict[int, Resul
             step.expands,
             step.expert_alignment,
             step.is_hybrid,
+            step.max_rows or 0,
         )
         call = call._replace(signature=call.signature._replace(num_experts=form.num_experts))
-        tally = torch.full((step.experts_per_rank,), EARLIER_STATISTICS, dtype=torch.int32)
+        statistics = torch.full((step.experts_per_rank,), EARLIER_STATISTICS, dtype=torch.int32)
         plans[index], counts, received, summary = reference.dispatch_slots(
-            call, form, payload, style, tally
+            call, form, payload, style, statistics
         )
         counts = [count + -count % form.alignment for count in counts]
-        shown = Shown(*summary, counts, tally if step.has_statistics else None)
+        overflowed = (plans[index].slots >= plans[index].num_rows).any().int().view(1)
+        totals = statistics if step.has_statistics else None
+        attributes = HandleAttributes(*summary, counts, overflowed, totals)
         results[index] = Received(*received).without_padding(step, extent)
-        results[index] |= shown.without_padding(step, extent)
+        results[index] |= attributes.without_padding(step, extent)
     return results
 
 

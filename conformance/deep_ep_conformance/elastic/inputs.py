@@ -13,10 +13,10 @@ from ..values import Inputs, ids_by_rank, numbers, rows_to_move
 class Extent(NamedTuple):
     """Which rows of a dispatch's result on one rank are specified."""
 
-    num_arriving: int  # Tokens.
+    num_arriving: int  # The tokens that arrive.
     num_rows: int
-    filled: Tensor  # The numbers of the rows that hold a token,
-    with_gaps: Tensor  # and of the gaps between experts too.
+    filled: Tensor  # The numbers of the rows that hold a token.
+    with_gaps: Tensor  # Those, and the numbers of the gaps between experts.
 
 
 class CaseInputs:
@@ -48,7 +48,11 @@ class CaseInputs:
         )
         room = room * min(step.topk, num_local) + (alignment - 1) * num_local
         num_rows = int(sizes.sum()) if step.syncs else room + -room % alignment
-        return Extent(num_arriving, num_rows, torch.from_numpy(filled), torch.arange(sizes.sum()))
+        num_rows = step.max_rows or num_rows
+        with_gaps = torch.arange(min(sizes.sum(), num_rows))
+        return Extent(
+            num_arriving, num_rows, torch.from_numpy(filled[filled < num_rows]), with_gaps
+        )
 
     def of(self, index: int, rank: int) -> Inputs:
         step, source = self._case.steps[index], self._case.steps[self.source(index)]
@@ -72,7 +76,7 @@ class CaseInputs:
             return values.new_full((num_rows, width), torch.nan).index_copy_(0, filled, values)
 
         inputs = Inputs(padded(step.hidden, step.row_type))
-        if step.has_weights:  # A column, if there is one for each row.
+        if step.has_weights:  # Expanded weights are kept as one column.
             inputs.weights = padded(1 if source.expands else source.topk, "float32")
         for _ in range(step.num_biases):
             inputs.biases.append(numbers(random, num_tokens, step.hidden, step.row_type))

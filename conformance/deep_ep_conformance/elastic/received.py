@@ -35,7 +35,7 @@ class Received(NamedTuple):
         }
 
 
-class Shown(NamedTuple):
+class HandleAttributes(NamedTuple):
     """A handle's attributes, by their names, and the caller's statistics."""
 
     topk_idx: Tensor
@@ -44,15 +44,17 @@ class Shown(NamedTuple):
     psum_num_recv_tokens_per_expert: Tensor
     recv_src_metadata: Tensor
     num_recv_tokens_per_expert_list: list[int]
+    overflowed: Tensor | None  # Only a call with a row budget needs to have it.
     statistics: Tensor | None
 
     def without_padding(self, step: Step, extent: Extent) -> Results:
-        shown = {
+        attributes = {
             name: on_cpu(value) if isinstance(value, Tensor) else value
             for name, value in self._asdict().items()
         }
-        metadata = shown.pop("recv_src_metadata")[: extent.num_arriving]
-        return shown | {
+        metadata = attributes.pop("recv_src_metadata")[: extent.num_arriving]
+        return attributes | {
+            "overflowed": attributes["overflowed"] if step.max_rows else None,
             "recv_src_metadata[:, 0]": metadata[:, 0],
             "recv_src_metadata[:, 2:]": metadata[:, 2:] if step.expands else None,
         }

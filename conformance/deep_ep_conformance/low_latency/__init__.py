@@ -1,1 +1,5 @@
-"""The steps of low-latency mode: their inputs, how they are played, and their two judges."""
+"""The steps of low-latency mode.
+
+`inputs` makes their tensors, and `driver` makes their calls on the module under test. `expected`
+computes the right results with the reference backend, and `oracle` with the specification.
+"""

@@ -51,7 +51,7 @@ class Driver:
         self._call_hooks(lambda _: True)
 
     def make_room(self, num_calls: int, is_replay: bool) -> None:
-        """Calls the hooks that may not be outstanding during these calls."""
+        """Before `num_calls` more calls, run the hooks that would be older than the last four."""
         self._num_calls += num_calls
         self._call_hooks(lambda hook: hook.call_number + _MAX_OUTSTANDING <= self._num_calls)
         self._last_was_replay = is_replay
@@ -78,7 +78,7 @@ class Driver:
             due = index + 1 + step.hook_delays[self._rank]
             self._hooks.append(_Hook(index, due, self._num_calls, hook))
 
-    def _dispatch(self, index: int, step: Step, given: Inputs, **manner: bool) -> tuple[Any, Any]:
+    def _dispatch(self, index: int, step: Step, given: Inputs, **options: bool) -> tuple[Any, Any]:
         statistics = None
         if step.has_statistics:
             statistics = given.x.new_full(
@@ -93,14 +93,14 @@ class Driver:
             use_fp8=step.cast != "none",
             round_scale=step.cast in ("power of two", "ue8m0"),
             use_ue8m0=step.cast == "ue8m0",
-            **manner,
+            **options,
         )
         rows, scales = (received, None) if step.cast == "none" else received
         self._handles[index] = handle
         self._results[index] = Received(rows, scales, counts, handle[0], handle[1], statistics)
         return event, hook
 
-    def _combine(self, index: int, step: Step, given: Inputs, **manner: bool) -> tuple[Any, Any]:
+    def _combine(self, index: int, step: Step, given: Inputs, **options: bool) -> tuple[Any, Any]:
         self._call_hooks(lambda hook: hook.step == step.source)
         x, handle, out = given.x, self._handles[step.source], None
         if self._case.ignores_row_order:
@@ -113,7 +113,7 @@ class Driver:
             num_tokens = self._case.steps[step.source].num_tokens[self._rank]
             out = in_form(x.new_full((num_tokens, step.hidden), torch.nan), step.out_form)
         sums, event, hook = self._buffer.low_latency_combine(
-            x, given.topk_idx, given.weights, handle, zero_copy=step.zero_copy, out=out, **manner
+            x, given.topk_idx, given.weights, handle, zero_copy=step.zero_copy, out=out, **options
         )
         assert out is None or sums is out, "combine did not return `out`"
         self._results[index] = sums

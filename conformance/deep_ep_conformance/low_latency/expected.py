@@ -2,7 +2,7 @@
 
 import torch
 
-from deep_ep_reference import Call, Cast, ExpertPlan, ReferenceBackend, Signature, Tallies
+from deep_ep_reference import Call, CallerStats, Cast, ExpertPlan, ReferenceBackend, Signature
 
 from ..cases import CASTS, LOW_LATENCY_DISPATCH, Case
 from ..results import Results
@@ -35,18 +35,18 @@ def solve(reference: ReferenceBackend, case: Case, rank: int) -> dict[int, Resul
         assert ids is not None
         if is_dispatch:
             counted = torch.full((step.experts_per_rank,), EARLIER_STATISTICS, dtype=torch.int32)
-            tallies = Tallies(counted if step.has_statistics else None)
+            stats = CallerStats(counted if step.has_statistics else None)
             (rows, scales, counts, plan), _ = reference.dispatch_to_experts(
-                call, x, ids, tallies, False
+                call, x, ids, stats, False
             )
             plans[index], handle = plan, (plan.part("source_tokens"), plan.part("ranges"))
-            received = Received(rows, scales, counts, *handle, tallies.received)
+            received = Received(rows, scales, counts, *handle, stats.received)
             results[index] = received.without_padding()
         else:
             assert given.weights is not None
             sums = x.new_empty(len(ids), step.hidden)
             reference.combine_from_experts(
-                call, plans[step.source], x, ids, given.weights, sums, Tallies(), False
+                call, plans[step.source], x, ids, given.weights, sums, CallerStats(), False
             )
             results[index] = {"combined_x": sums}
     return results

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from ..cases import LOW_LATENCY_DISPATCH, Case, Step
 from ..strategies import Mode
 
-# What DeepEP promises too, and what only this project does.
+# A promise is a class of guarantees. DeepEP makes the first too, and only this library the rest.
 DEEPEP, ROW_ORDER, ANY_SHAPE, ERRORS = PROMISES = ("deepep", "row order", "any shape", "errors")
 ONE_NODE, SEVERAL_NODES = TOPOLOGIES = ("one node", "several nodes")
 MODES: tuple[Mode, ...] = ("throughput", "low latency", "elastic", "mixed")
@@ -91,6 +91,7 @@ def _plain(step: Step, earlier: list[Step], case: Case, profile: Profile) -> Ste
         max_tokens=profile.max_tokens if step.max_tokens else 0,
         token_limits=[profile.max_tokens] * len(step.token_limits),
         clears_slots=False,
+        max_rows=None,
         form="contiguous",
         num_sms=None,
         allocate_on_comm_stream=step.allocate_on_comm_stream and is_overlapped,

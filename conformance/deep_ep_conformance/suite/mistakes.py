@@ -1,4 +1,4 @@
-"""The promise of errors: what one rank does wrong, all ranks hear of, and none hangs."""
+"""Tests of errors: if one rank makes a mistake, all ranks raise, and none hangs."""
 
 import logging
 import time
@@ -19,10 +19,13 @@ _TOKENS, _HIDDEN, _EXPERTS_PER_RANK = 4, 2048, 4
 _TIMEOUT, _GRACE = 1.0, 5.0
 
 
-def commit(
+def make_mistake(
     rank: Rank, target: Target, nodes: list[int], mode: str, mistake: str
 ) -> tuple[str | None, set[str]]:
-    """On each rank of a new group, of which the last errs. What is amiss, and the backends."""
+    """Run on each rank of a new group, of which the last makes the `mistake`.
+
+    Returns what was wrong with this rank's error, or None, and the backends that ran.
+    """
     step = Step(
         LOW_LATENCY_DISPATCH,
         _HIDDEN,
@@ -32,25 +35,25 @@ def commit(
     )
     case = Case(nodes, 0, [step] if mode == "low latency" else [], is_plain=True)
     ids = torch.arange(2, device=rank.device).repeat(_TOKENS, 1)
-    patient = Buffers(target, case, rank)
-    _dispatcher(patient, case, mode, ids)()
-    patient.check()
+    normal = Buffers(target, case, rank)
+    _dispatcher(normal, case, mode, ids)()
+    normal.check()
 
-    is_culprit, buffers = rank.index == rank.count - 1, patient
+    is_culprit, buffers = rank.index == rank.count - 1, normal
     if mistake == ABSENCE:
-        hasty = replace(target, options=target.options | {"timeout": _TIMEOUT})
-        buffers = Buffers(hasty, case, rank)
+        with_short_timeout = replace(target, options=target.options | {"timeout": _TIMEOUT})
+        buffers = Buffers(with_short_timeout, case, rank)
     dispatch = _dispatcher(buffers, case, mode, ids)
     if is_culprit:
         ids[1, 1] = rank.count * _EXPERTS_PER_RANK
     is_absent = is_culprit and mistake == ABSENCE
     logging.disable(logging.ERROR)  # The errors are wanted here.
-    amiss = None if is_absent else _await_error(rank, dispatch, buffers)
+    problem = None if is_absent else _await_error(rank, dispatch, buffers)
     dist.barrier(rank.group)
-    for used in (patient, buffers):
+    for used in (normal, buffers):
         used.destroy()
     logging.disable(logging.NOTSET)
-    return amiss, patient.backends()
+    return problem, normal.backends()
 
 
 def _await_error(rank: Rank, dispatch: Callable[[], Any], buffers: Buffers) -> str | None:

@@ -17,7 +17,7 @@ from . import mistakes
 from .cells import ERRORS, Cell, Profile
 from .survey import Survey
 
-_MOST_STALLS = 2  # In a cell. Each costs a whole timeout.
+_MOST_STALLS = 2  # A cell is left after so many hangs or crashes, since each costs a timeout.
 
 
 class Options(NamedTuple):
@@ -44,19 +44,19 @@ class Outcome:
     passed: int = 0
     failures: list[Failure] = field(default_factory=list)
     backends: set[str] = field(default_factory=set)
-    skipped: str | None = None  # Why.
+    skipped: str | None = None  # The reason.
     seconds: float = 0
 
 
-class _Enough(BaseException):
-    """Hypothesis lets it through, and so stops generating or shrinking."""
+class _StopSearch(BaseException):
+    """Ends generating or shrinking. Hypothesis does not catch it, as it is no `Exception`."""
 
 
 def run_cells(pool: RankPool, options: Options, cells: Sequence[Cell]) -> Iterator[Outcome]:
     """Raises `RankFailure` if the module cannot be imported."""
     end, survey = time.monotonic() + options.seconds, Survey.of(pool, options.module)
-    patience = {"timeout": options.case_seconds / 2} if "timeout" in survey.keywords else {}
-    target = Target(options.module, pool.device, options=patience)
+    timeout = {"timeout": options.case_seconds / 2} if "timeout" in survey.keywords else {}
+    target = Target(options.module, pool.device, options=timeout)
     reasons = [
         survey.why_not(cell)
         if cell.promise in options.promises
@@ -84,11 +84,14 @@ def _run_mistakes(
     for mistake in mistakes.MISTAKES:
         arguments = target, nodes, outcome.cell.mode, mistake
         try:
-            told = pool.run(
-                mistakes.commit, *arguments, num_ranks=len(nodes), timeout=options.case_seconds
+            replies = pool.run(
+                mistakes.make_mistake,
+                *arguments,
+                num_ranks=len(nodes),
+                timeout=options.case_seconds,
             )
-            problems = [f"on rank {rank}, {text}" for rank, (text, _) in enumerate(told) if text]
-            outcome.backends.update(*(backends for _, backends in told))
+            problems = [f"on rank {rank}, {text}" for rank, (text, _) in enumerate(replies) if text]
+            outcome.backends.update(*(backends for _, backends in replies))
         except RankFailure as failure:
             problems = [str(failure)]
         outcome.failures += [Failure(f"After {mistake}, {problem}.") for problem in problems[:1]]
@@ -96,7 +99,7 @@ def _run_mistakes(
 
 
 class _Search:
-    """A wrong result or an exception is shrunk. After a hang or a crash the next case runs."""
+    """Runs one cell's cases. It shrinks a wrong result or an error, but skips a hang or a crash."""
 
     def __init__(
         self, pool: RankPool, target: Target, options: Options, outcome: Outcome, deadline: float
@@ -113,7 +116,7 @@ class _Search:
         narrowed = drawn.map(lambda case: cell.narrow(case, profile))
         # Each cell has a seed of its own, so that they do not all draw the same cases.
         seed = f"{self._options.seed} {cell.labels}"
-        with suppress(_Enough, Mismatch, RankFailure, Flaky):
+        with suppress(_StopSearch, Mismatch, RankFailure, Flaky):
             explore(narrowed, self._check, profile.cases_per_cell, seed, shrinks=True)
         if self._smallest is not None:
             self._outcome.failures.append(self._smallest)
@@ -124,22 +127,22 @@ class _Search:
         if (has_begun and time.monotonic() > self._deadline) or len(
             outcome.failures
         ) == _MOST_STALLS:
-            raise _Enough
+            raise _StopSearch
         # The reference cannot judge itself, and the first case shows what the module runs.
-        is_judged_alone = not outcome.backends or "reference" in outcome.backends
-        target = replace(self._target, judge="oracle" if is_judged_alone else "reference")
+        needs_oracle = not outcome.backends or "reference" in outcome.backends
+        target = replace(self._target, judge="oracle" if needs_oracle else "reference")
         try:
             outcome.backends |= check_case(self._pool, target, case, self._options.case_seconds)
         except Stall as stall:
             outcome.failures.append(Failure(str(stall), replay_command(target, case)))
         except (Mismatch, RankFailure) as error:
             outcome.backends |= getattr(error, "backends", set())
-            self._note(Failure(str(error), replay_command(target, case)))
+            self._record(Failure(str(error), replay_command(target, case)))
             raise
         else:
             outcome.passed += self._smallest is None
 
-    def _note(self, failure: Failure) -> None:
+    def _record(self, failure: Failure) -> None:
         if self._smallest is None:
             shrunk_by = time.monotonic() + self._options.profile.shrink_seconds
             self._deadline = min(self._deadline, shrunk_by)

@@ -9,7 +9,7 @@ from ..pool import Rank, RankPool
 from ..strategies import divisions
 from .cells import ERRORS, ONE_NODE, Cell
 
-_NEEDS = {  # A class, and a method of it.
+_NEEDS = {  # The methods that each mode needs.
     "throughput": ["Buffer.dispatch"],
     "low latency": ["Buffer.low_latency_dispatch"],
     "elastic": ["ElasticBuffer.dispatch"],
@@ -20,11 +20,11 @@ _NEEDS = {  # A class, and a method of it.
 class Survey(NamedTuple):
     hosts: list[str]  # By rank.
     methods: set[str]
-    keywords: set[str]  # Of this project's, those that the constructors take.
+    keywords: set[str]  # Those of "node_id" and "timeout" that the constructors take.
 
     @staticmethod
     def of(pool: RankPool, module: str) -> "Survey":
-        hosts, methods, keywords = zip(*pool.run(_look_around, module), strict=True)
+        hosts, methods, keywords = zip(*pool.run(look_around, module), strict=True)
         return Survey(list(hosts), methods[0], keywords[0])
 
     def topologies(self, cell: Cell) -> list[list[int]]:
@@ -50,11 +50,12 @@ class Survey(NamedTuple):
         if self.topologies(cell):
             return None
         if cell.topology == ONE_NODE or len(self.hosts) == 1:
-            return "it takes two ranks on a host"
+            return "this cell needs two ranks on one host"
         return "the ranks are on one host, and the module takes no node_id"
 
 
-def _look_around(_: Rank, name: str) -> tuple[str, set[str], set[str]]:
+def look_around(_: Rank, name: str) -> tuple[str, set[str], set[str]]:
+    """Run on each rank. Returns its host, and the module's methods and keywords for `Survey`."""
     module = importlib.import_module(name)
     paths = [path.split(".") for needs in _NEEDS.values() for path in needs]
     methods = {".".join(path) for path in paths if hasattr(getattr(module, path[0], None), path[1])}

@@ -32,16 +32,16 @@ class Driver:
             self._results[index] = self._combine(step, given)
 
     def _dispatch(self, index: int, step: Step, given: Inputs) -> Results:
-        per_rank, per_node, per_expert, marks, event = self._buffer.get_dispatch_layout(
+        per_rank, per_node, per_expert, in_rank, event = self._buffer.get_dispatch_layout(
             given.topk_idx, self._case.num_ranks * step.experts_per_rank, **self._overlap(step)
         )
         self._await(event, step)
-        own_marks = marks & given.kept
+        own_in_rank = in_rank & given.kept
         rows, ids, weights, counts, handle, event = self._buffer.dispatch(
             given.x if given.scales is None else (given.x, given.scales),
-            num_tokens_per_rank=own_marks.sum(0, dtype=torch.int32),
+            num_tokens_per_rank=own_in_rank.sum(0, dtype=torch.int32),
             num_tokens_per_rdma_rank=per_node,
-            is_token_in_rank=own_marks,
+            is_token_in_rank=own_in_rank,
             num_tokens_per_expert=per_expert,
             topk_idx=given.topk_idx if step.has_ids else None,
             topk_weights=given.weights,
@@ -51,13 +51,13 @@ class Driver:
             **self._overlap(step),
         )
         self._await(event, step)
-        own_marks.logical_not_()  # The handle must not depend on it.
+        own_in_rank.logical_not_()  # The handle must not depend on it.
         self._handles[index] = handle
         return _rows(rows) | {
             "num_tokens_per_rank": per_rank,
             "num_tokens_per_rdma_rank": per_node,
             "num_tokens_per_expert": per_expert,
-            "is_token_in_rank": marks,
+            "is_token_in_rank": in_rank,
             "recv_topk_idx": ids,
             "recv_topk_weights": weights,
             "num_recv_tokens_per_expert_list": counts,

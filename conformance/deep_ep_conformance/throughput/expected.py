@@ -37,18 +37,18 @@ def _dispatch(
     reference: ReferenceBackend, call: Call, step: Step, given: Inputs, count: int
 ) -> tuple[Plan, Results]:
     assert given.topk_idx is not None and given.kept is not None
-    per_rank, per_node, per_expert, marks = reference.layout(
+    per_rank, per_node, per_expert, in_rank = reference.layout(
         given.topk_idx, call.signature.num_experts
     )
     ids = given.topk_idx if step.has_ids else None
-    routing = Routing(marks & given.kept, per_expert, ids, given.num_worst_tokens)
+    routing = Routing(in_rank & given.kept, per_expert, ids, given.num_worst_tokens)
     payload = Payload(given.x, given.scales, ids, given.weights)
     plan, counts, received = reference.dispatch(call, routing, payload)
     return plan, _rows(received, count) | {
         "num_tokens_per_rank": per_rank,
         "num_tokens_per_rdma_rank": per_node,
         "num_tokens_per_expert": per_expert,
-        "is_token_in_rank": marks,
+        "is_token_in_rank": in_rank,
         "recv_topk_idx": received.topk_idx,
         "recv_topk_weights": received.topk_weights,
         "num_recv_tokens_per_expert_list": [n + -n % step.expert_alignment for n in counts],

@@ -1,5 +1,8 @@
-// Low-latency dispatch. A token is cast once and sent once to each of its ranks, which copy it from
-// their inbox to each of its experts.
+// Low-latency dispatch. exchange.cuh has the signals and the waits around it.
+//
+// A sender casts each token once, and writes it once into the receive slot of each of its ranks.
+// One block also writes the counts and the routes there. Once all ranks have sent, the receiver
+// copies each token from its receive slot to a result row for each of its experts.
 #pragma once
 
 #include "exchange.cuh"
@@ -9,8 +12,9 @@
 
 namespace deep_ep_fast {
 
-// (1 + tile_words) words for each expert. Once all is sent: each source's first row for each.
-extern __shared__ u32 expert_words[];
+// While sending: 1 + tile_words words for each expert, for `send_routes`. While receiving: each
+// source's first row for each local expert.
+__device__ inline u32* expert_words() { return reinterpret_cast<u32*>(shared_memory); }
 
 class Dispatch {
  public:
@@ -24,57 +28,61 @@ class Dispatch {
     prefetch_tokens(args, token_bytes(args.shape));
   }
 
-  static __device__ void describe(const Step& step, i32) { send_routes(step, expert_words); }
+  static __device__ void describe(const CallContext& context, i32) {
+    send_routes(context, expert_words());
+  }
 
-  static __device__ void send(const Step& step, i32, Worker worker) {
-    const ExchangeShape& shape = step.shape;
-    const ExchangeWork& work = step.args.work;
+  static __device__ void send(const CallContext& context, i32, Worker worker) {
+    const ExchangeShape& shape = context.shape;
+    const ExchangeWork& work = context.args.work;
 #pragma unroll 1
     for (u32 item = worker.index; item < work.num_items; item += worker.count) {
       const u32 piece = work.items.quotient(item), token = work.items.remainder(item);
       if (shape.cast == kNoCast) {
-        send_part(step, token, piece);
+        send_part(context, token, piece);
       } else if (shape.element != kFloat32 && shape.hidden % 8 == 0) {
-        send_cast(step, token, piece * work.run);
+        send_cast(context, token, piece * work.run);
       } else {
-        send_cast_unaligned(step.node, step.args, step.turn, token, piece * work.run);
+        send_cast_unaligned(context.node, context.args, context.state, token, piece * work.run);
       }
     }
   }
 
-  // The counts may be nonsense until the headers are judged, so nothing here depends on them.
-  static __device__ void prepare(const Step& step) { add_up_counts(step, 0, expert_words); }
+  // The counts may be garbage until the headers are validated, so no address depends on them here.
+  static __device__ void prepare(const CallContext& context) {
+    add_up_counts(context, 0, expert_words());
+  }
 
-  static __device__ void receive(const Step& step, i32 num_routes) {
-    const ExchangeShape& shape = step.shape;
-    const ExchangeWork& work = step.args.work;
-    const u32 rank = step.node.rank;
+  static __device__ void receive(const CallContext& context, i32 num_routes) {
+    const ExchangeShape& shape = context.shape;
+    const ExchangeWork& work = context.args.work;
+    const u32 rank = context.node.rank;
     u64 staged = 0;
     u32 expert = 0, place = 0, part = 0;
     const auto look_up = [&](u32 source, u32 index, u32 which) {
-      const Route route = routes_from(step, source, rank)[index];
+      const Route route = routes_from(context, source, rank)[index];
       const u32 token = work.topk.quotient(route.slot);
-      staged = step.staged_row(source, rank, token), part = which;
+      staged = context.staged_row(source, rank, token), part = which;
       expert = work.max_tokens.quotient(route.row);
-      place = expert_words[source * shape.experts_per_rank + expert] +
+      place = expert_words()[source * shape.experts_per_rank + expert] +
               work.max_tokens.remainder(route.row);
       if (part != 0) return;
-      const u32 row = expert * step.rows_per_expert() + place;
-      step.in_plan<Route>(shape.plan.routes)[u64{source} * step.max_slots() + index] = {route.slot,
-                                                                                        row};
-      step.in_plan<u32>(shape.plan.source_tokens)[row] = token;
-      if (source == rank) step.in_plan<u32>(shape.plan.own_rows)[route.slot] = row;
+      const u32 row = expert * context.rows_per_expert() + place;
+      context.in_plan<Route>(shape.plan.routes)[u64{source} * context.max_slots() + index] = {
+          route.slot, row};
+      context.in_plan<u32>(shape.plan.source_tokens)[row] = token;
+      if (source == rank) context.in_plan<u32>(shape.plan.own_rows)[route.slot] = row;
     };
     const auto move = [&](int lane) {
-      deliver(step, from_lane(staged, lane), from_lane(expert, lane), from_lane(place, lane),
+      deliver(context, from_lane(staged, lane), from_lane(expert, lane), from_lane(place, lane),
               from_lane(part, lane));
     };
-    for_each_part(step, max(num_routes, 0), Worker(blockIdx.x, gridDim.x), look_up, move);
-    if (blockIdx.x == gridDim.x - 1) write_counts(step, num_routes, true);
+    for_each_part(context, max(num_routes, 0), Worker(blockIdx.x, gridDim.x), look_up, move);
+    if (blockIdx.x == gridDim.x - 1) write_counts(context, num_routes, true);
   }
 
-  static __device__ void poison(const Step& step) {
-    if (blockIdx.x == gridDim.x - 1) write_counts(step, 0, false);
+  static __device__ void poison(const CallContext& context) {
+    if (blockIdx.x == gridDim.x - 1) write_counts(context, 0, false);
   }
 
  private:
@@ -86,18 +94,18 @@ class Dispatch {
     return min((first_chunk + args.work.run) * kChunkChannels, args.shape.hidden);
   }
 
-  static __device__ void send_cast(const Step& step, u32 token, u32 first_chunk) {
-    const ExchangeShape& shape = step.shape;
-    const u32 end = end_channel(step.args, first_chunk);
+  static __device__ void send_cast(const CallContext& context, u32 token, u32 first_chunk) {
+    const ExchangeShape& shape = context.shape;
+    const u32 end = end_channel(context.args, first_chunk);
     const u32 first = first_chunk * kChunkChannels + lane_id() * kLaneChannels;
-    const u64 source = step.args.x + 2 * (u64{token} * shape.hidden + first);
+    const u64 source = context.args.x + 2 * (u64{token} * shape.hidden + first);
     uint4 loaded[kChunksInFlight][2] = {};
 #pragma unroll
     for (u32 i = 0; i < 2 * kChunksInFlight; ++i) {
       const u32 ahead = i / 2 * kChunkChannels + i % 2 * 8;
       if (first + ahead < end) loaded[i / 2][i % 2] = __ldcs(at<uint4>(source + 2 * ahead));
     }
-    const Targets targets(step, token, first_chunk == 0);
+    const Targets targets(context, token, first_chunk == 0);
     // Shifting the registers, in place of unrolling, keeps the code short.
 #pragma unroll 1
     for (u32 chunk = first_chunk; chunk * kChunkChannels < end; ++chunk) {
@@ -112,10 +120,10 @@ class Dispatch {
 
   // It casts in software on any GPU, so that tests on any GPU cover what sm_80 runs.
   static __device__ __noinline__ void send_cast_unaligned(const Node& node,
-                                                          const ExchangeArgs& args, Turn turn,
+                                                          const ExchangeArgs& args, CallState state,
                                                           u32 token, u32 first_chunk) {
     const ExchangeShape& shape = args.shape;
-    const Targets targets(Step(node, args, turn, nullptr), token, first_chunk == 0);
+    const Targets targets(CallContext(node, args, state, nullptr), token, first_chunk == 0);
     const u64 row = args.x + token * token_bytes(shape);
 #pragma unroll 1
     for (u32 chunk = first_chunk; chunk * kChunkChannels < end_channel(args, first_chunk);
@@ -127,15 +135,16 @@ class Dispatch {
   }
 
   // One part of a row, with its scales, of which there are at most 32.
-  static __device__ void deliver(const Step& step, u64 staged, u32 expert, u32 place, u32 part) {
-    const ExchangeShape& shape = step.shape;
-    const u32 begin = part * step.args.work.part_bytes, bytes = part_length(step.args, part);
+  static __device__ void deliver(const CallContext& context, u64 staged, u32 expert, u32 place,
+                                 u32 part) {
+    const ExchangeShape& shape = context.shape;
+    const u32 begin = part * context.args.work.part_bytes, bytes = part_length(context.args, part);
     const u32 log2_word_channels = shape.cast == kFp8Ue8m0 ? 9 : 7;
     const u32 index = (begin >> log2_word_channels) + lane_id();
     const bool has_scale = shape.cast != kNoCast && u32(lane_id()) << log2_word_channels < bytes;
     const u32 word = has_scale ? __ldcg(at<u32>(staged + scales_offset(shape)) + index) : 0;
-    const u64 target =
-        step.args.result + u64{expert * step.rows_per_expert() + place} * shape.row_bytes + begin;
+    const u64 target = context.args.result +
+                       u64{expert * context.rows_per_expert() + place} * shape.row_bytes + begin;
     if (shape.row_bytes % 16 == 0) {
       AlignedPart(staged + begin, bytes).store(target, Reuse::kNever);
     } else {
@@ -143,28 +152,30 @@ class Dispatch {
     }
     if (!has_scale) return;
     const u64 column = u64{expert} * shape.scale_words + index;
-    at<u32>(step.args.scales)[column * step.rows_per_expert() + place] = word;
+    at<u32>(context.args.scales)[column * context.rows_per_expert() + place] = word;
   }
 
-  static __device__ void write_counts(const Step& step, i32 num_routes, bool has_arrived) {
-    const ExchangeShape& shape = step.shape;
-    const u32 num_local = shape.experts_per_rank, num_ranks = step.node.num_ranks;
+  static __device__ void write_counts(const CallContext& context, i32 num_routes,
+                                      bool has_arrived) {
+    const ExchangeShape& shape = context.shape;
+    const u32 num_local = shape.experts_per_rank, num_ranks = context.node.num_ranks;
     const auto first_row = [&](u32 source, u32 expert) -> u64 {
-      return has_arrived ? expert_words[source * num_local + expert] : 0;
+      return has_arrived ? expert_words()[source * num_local + expert] : 0;
     };
     const u32 thread = thread_from_back();
 #pragma unroll 1
-    for (u32 i = thread; i < step.num_experts(); i += kExchangeThreads) {
-      const u32 expert = step.args.work.num_ranks.quotient(i), source = i - expert * num_ranks;
+    for (u32 i = thread; i < context.num_experts(); i += kExchangeThreads) {
+      const u32 expert = context.args.work.num_ranks.quotient(i), source = i - expert * num_ranks;
       const u64 first = first_row(source, expert), end = first_row(source + 1, expert);
-      step.in_plan<u64>(shape.plan.ranges)[i] = first << 32 | (end - first);
+      context.in_plan<u64>(shape.plan.ranges)[i] = first << 32 | (end - first);
       if (source + 1 != num_ranks) continue;
-      at<u32>(step.args.counts)[expert] = end;
-      add_to(step.args.received, expert, end);
+      at<u32>(context.args.counts)[expert] = end;
+      add_to(context.args.received, expert, end);
     }
-    if (thread < 32 && is_peer_lane(step.node))
-      step.in_plan<i32>(shape.plan.num_routes)[lane_id()] = num_routes;
-    if (thread == 0) *step.in_plan<u64>(shape.plan.stamp) = has_arrived ? stamp_of(step) : 0;
+    if (thread < 32 && is_peer_lane(context.node))
+      context.in_plan<i32>(shape.plan.num_routes)[lane_id()] = num_routes;
+    if (thread == 0)
+      *context.in_plan<u64>(shape.plan.plan_id) = has_arrived ? plan_id_of(context) : 0;
   }
 };
 

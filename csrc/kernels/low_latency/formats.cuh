@@ -1,16 +1,16 @@
 // What a low-latency call's plan and rows look like, on one node or several.
 #pragma once
 
-#include "../tensors.cuh"
+#include "../common/tensors.cuh"
 
 namespace deep_ep_fast {
 
-// A slot of topk_idx, numbered token * K + k, and a row of its expert.
+// A top-k slot, numbered token * K + k, and the row that it has at its expert.
 struct alignas(8) Route {
   u32 slot, row;
 };
 
-// In the inbox, a row is followed by its scales or its weights.
+// In the receive buffer, a row is followed by its scales or its weights.
 template <class Shape>
 __device__ inline u32 scales_offset(const Shape& shape) {
   return (shape.row_bytes + 15) / 16 * 16;
@@ -29,7 +29,7 @@ struct LaneRows {
   }
 };
 
-// The slot of one token, whose slots begin at `first`, in which it was dispatched to this expert.
+// The top-k slot that sent a token to expert `id`. The token's slots begin at `first`.
 __device__ inline u32 find_slot(const i32* sent_ids, u32 first, u32 topk, i32 id) {
 #pragma unroll 1
   for (u32 slot = first; slot < first + topk; ++slot) {

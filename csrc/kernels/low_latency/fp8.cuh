@@ -2,7 +2,7 @@
 // reference defines the result.
 #pragma once
 
-#include "../sum.cuh"
+#include "../common/sum.cuh"
 #include "formats.cuh"
 
 namespace deep_ep_fast {

@@ -1,8 +1,8 @@
 // Rows are moved in parts, each by one warp with one round of loads.
 #pragma once
 
-#include "../copy.cuh"
-#include "step.cuh"
+#include "../common/copy.cuh"
+#include "context.cuh"
 
 namespace deep_ep_fast {
 
@@ -21,7 +21,7 @@ class AlignedPart {
     }
   }
 
-  // Results should not push the inbox out of the L2 cache.
+  // Results are stored with Reuse::kNever, so that they do not evict the receive buffer from L2.
   __device__ void store(u64 target, Reuse reuse) const {
     uint4* to = at<uint4>(target) + lane_id();
 #pragma unroll
@@ -32,7 +32,7 @@ class AlignedPart {
   }
 
  private:
-  const i32 left_;  // Bytes, from the lane's first.
+  const i32 left_;  // The bytes from this lane's first one to the end of the part.
   uint4 units_[kLoadsInFlight] = {};
 
   __device__ bool has(int i) const { return 32 * 16 * i < left_; }
@@ -43,14 +43,14 @@ __device__ __noinline__ void copy_unaligned(u64 source, u64 target, u32 bytes) {
   copy_plain<kLoadsInFlight>(source, target, bytes);
 }
 
-// Visits this worker's share of the parts of all ranks' routes, of which lane p knows rank p's
-// number. `look_up(rank, index, part)` runs in up to 32 lanes at once, so that its loads overlap.
-// `move(lane)` then runs in the whole warp, for each of those lanes.
+// Visits this worker's share of the row parts of all routes. Lane p passes rank p's `num_routes`.
+// `look_up(rank, index, part)` runs in up to 32 lanes at once, so that its loads overlap.
+// `move(lane)` then runs in the whole warp, once for each of those lanes.
 template <class LookUp, class Move>
-__device__ inline void for_each_part(const Step& step, u32 num_routes, Worker worker,
+__device__ inline void for_each_part(const CallContext& context, u32 num_routes, Worker worker,
                                      LookUp look_up, Move move) {
-  const Node& node = step.node;
-  const Divisor& parts = step.args.work.parts;
+  const Node& node = context.node;
+  const Divisor& parts = context.args.work.parts;
   const u32 total = __reduce_add_sync(kAllLanes, num_routes) * parts.value;
 #pragma unroll 1
   for (u32 base = worker.index; base < total; base += 32 * worker.count) {

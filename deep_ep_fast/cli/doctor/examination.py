@@ -5,7 +5,8 @@ from functools import partial
 import torch
 import torch.distributed as dist
 
-from deep_ep_reference import EPError, RollCall
+from deep_ep_reference import EPError
+from deep_ep_reference.rendezvous import meet_group
 
 from ...cuda import _native
 from ...diagnosis.processes import host_identity
@@ -33,15 +34,15 @@ def examine(num_ranks: int | None, timeout: float) -> Diagnosis:
 def _examine_rank(timeout: float, device: torch.device) -> Diagnosis:
     group, findings = dist.group.WORLD, []
     assert group is not None
-    roll, rank = RollCall(group, "doctor", timeout), group.rank()
+    store_group, rank = meet_group(group, "doctor", timeout), group.rank()
 
     def share(ours: list[Finding], seconds: float = 2 * timeout) -> None:
-        """Through the store, which works when nothing else does."""
-        told = roll.gather("doctor", ours, seconds)
-        findings.extend(merge([[Finding(*found) for found in theirs] for theirs in told]))
+        """Gathers the findings through the store, which works even if collectives do not."""
+        by_rank = store_group.gather("doctor", ours, seconds)
+        findings.extend(merge([[Finding(*found) for found in theirs] for theirs in by_rank]))
 
     share(machine.examine(device), timeout + _COMPILE_SECONDS)
-    places = roll.gather("doctor", (host_identity(), _uuid_of(device)), timeout)
+    places = store_group.gather("doctor", (host_identity(), _uuid_of(device)), timeout)
     host, uuid = places[rank]
     all_have_gpus = all(uuid for _, uuid in places)
     if all_have_gpus:
@@ -51,13 +52,13 @@ def _examine_rank(timeout: float, device: torch.device) -> Diagnosis:
             if their_host == host and other != rank
         }
         share(machine.peer_access(device, uuid, neighbours) if neighbours else [])
-    is_fit = all_have_gpus and not Diagnosis(len(places), findings).has_failed
+    can_try_fast = all_have_gpus and not Diagnosis(len(places), findings).has_failed
 
     share([exchange.try_backend("reference", device, timeout)])
-    if is_fit:
+    if can_try_fast:
         share([exchange.try_backend("fast", device, timeout)], 2 * timeout + _COMPILE_SECONDS)
     elif any(uuid for _, uuid in places):
-        share([Finding("fast path", "failed", "not tried", "Mend the findings above first.")])
+        share([Finding("fast path", "failed", "not tried", "Fix the findings above first.")])
     return Diagnosis(len(places), findings)
 
 

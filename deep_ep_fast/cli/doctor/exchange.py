@@ -14,12 +14,12 @@ _REMEDIES = {
     "reference": "The process group itself fails. Look at GLOO_SOCKET_IFNAME and at firewalls.",
     "fast": "Look for Xid errors in dmesg and for link errors in `nvidia-smi nvlink -e`. "
     "Between nodes, run again with NVSHMEM_DEBUG=INFO. "
-    "Until that is mended, set DEEP_EP_FAST_BACKEND=reference.",
+    "Until that is fixed, set DEEP_EP_FAST_BACKEND=reference.",
 }
 
 
 def try_backend(backend: str, device: torch.device, timeout: float) -> Finding:
-    """Collective."""
+    """Collective. Builds a buffer on that backend, and checks the rows of every pair of ranks."""
     check, num_ranks = "fast path" if backend == "fast" else backend, dist.get_world_size()
     try:
         buffer = Buffer(dist.group.WORLD, backend=backend, timeout=timeout, on_timeout="raise")
@@ -44,7 +44,7 @@ def _count_nodes(buffer: Buffer, device: torch.device) -> int:
 
 
 def _wrong_peers(buffer: Buffer, device: torch.device) -> list[int]:
-    """Each rank holds one expert."""
+    """The ranks with which an exchange gives wrong rows. Each rank holds one expert."""
     rank, num_ranks = buffer.rank, buffer.group_size
     x = torch.cat([_rows(rank, target) for target in range(num_ranks)]).to(device)
     expected = torch.cat([_rows(source, rank) for source in range(num_ranks)]).to(device)

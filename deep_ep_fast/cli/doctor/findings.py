@@ -15,7 +15,7 @@ class Finding(NamedTuple):
     status: Status
     detail: str
     remedy: str = ""
-    ranks: tuple[int, ...] = ()  # Those that found it.
+    ranks: tuple[int, ...] = ()  # The ranks that found this.
 
 
 class Diagnosis(NamedTuple):
@@ -32,7 +32,7 @@ class Diagnosis(NamedTuple):
         return set(ran) == {"ok"}
 
     @property
-    def verdict(self) -> str:
+    def summary(self) -> str:
         if self.has_failed:
             failed = dict.fromkeys(one.check for one in self.findings if one.status == "failed")
             return f"Not healthy: {', '.join(failed)}."
@@ -41,10 +41,10 @@ class Diagnosis(NamedTuple):
         return "Only the reference can run here, and it works."
 
     def as_json(self) -> str:
-        summary = {"ok": not self.has_failed, "fast_path": self.has_fast_path}
+        flags = {"ok": not self.has_failed, "fast_path": self.has_fast_path}
         findings = [finding._asdict() for finding in self.findings]
-        told = {**summary, "verdict": self.verdict, "ranks": self.num_ranks, "checks": findings}
-        return json.dumps(told, indent=2)
+        document = {**flags, "verdict": self.summary, "ranks": self.num_ranks, "checks": findings}
+        return json.dumps(document, indent=2)
 
     def as_text(self) -> str:
         lines = []
@@ -52,7 +52,7 @@ class Diagnosis(NamedTuple):
             where = f"{some_ranks(ranks)}: " if 0 < len(ranks) < self.num_ranks else ""
             body = "\n".join(filter(None, [where + detail, remedy and f"Remedy: {remedy}"]))
             lines.append(f"{status:<8}{check:<13}{textwrap.indent(body, ' ' * 21).lstrip()}")
-        return "\n".join([*lines, "", self.verdict])
+        return "\n".join([*lines, "", self.summary])
 
 
 def merge(by_rank: Sequence[Sequence[Finding]]) -> list[Finding]:

@@ -13,7 +13,7 @@ from ...cuda import _native, compiler, peers
 from ...cuda.stages import architecture_of
 from ...diagnosis import dumps
 from ...diagnosis.report import some_ranks
-from ...fabric.nvshmem.library import library
+from ...rdma.nvshmem.library import library
 from .findings import Finding, Status
 
 
@@ -85,8 +85,7 @@ def _compiler(device: torch.device) -> Finding:
     try:
         compiler.cubins_for(architecture)
     except EPError as error:
-        extra = f"cu{str(torch.version.cuda).partition('.')[0]}"
-        return Finding("compiler", "failed", str(error), f'pip install "deep-ep-fast[{extra}]"')
+        return Finding("compiler", "failed", str(error), compiler.how_to_install())
     return Finding("compiler", "ok", f"NVRTC builds the kernels for sm_{architecture}")
 
 
@@ -101,7 +100,7 @@ def _folder(check: str, folder: Path, variable: str) -> Finding:
 
 
 def _nvshmem() -> Finding:
-    """The exchange on the fast path is what tests it."""
+    """Only loads the library. The exchange on the fast path tests it."""
     try:
         return Finding("NVSHMEM", "ok", f"{library().version}; used between nodes only")
     except EPError as error:

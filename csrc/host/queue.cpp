@@ -1,0 +1,113 @@
+#include "queue.h"
+
+namespace deep_ep_fast {
+
+using cu::driver;
+
+Batch::Batch(Queue& queue, u64 stream, Replays replays)
+    : queue_(queue),
+      scope_(queue.context_),
+      stream_(reinterpret_cast<cu::Handle>(stream)),
+      capture_(KernelOrder::capture_of(stream_)),
+      replays_(replays) {
+  if (queue.is_released_) throw CudaError("the fast path was released");
+  queue.order_.begin(stream_, capture_, replays);
+}
+
+Batch::~Batch() { queue_.order_.end(stream_, capture_, replays_); }
+
+void Batch::launch(std::string_view kernel, Grid grid, void* args) {
+  launch(kernel, grid, queue_.first_argument_, args);
+}
+
+void Batch::launch_local(std::string_view kernel, Grid grid, void* args) {
+  launch(kernel, grid, &queue_.group_, args);
+}
+
+void Batch::launch(std::string_view kernel, Grid grid, void* first_argument, void* args) {
+  const auto found = queue_.kernels_.find(kernel);
+  if (found == queue_.kernels_.end()) throw CudaError("there is no kernel " + std::string(kernel));
+  const cu::LaunchAttribute early{cu::kProgrammaticStreamSerialization, 1, {}};
+  const cu::LaunchConfig config{
+      {grid.blocks, 1, 1},     {grid.threads, 1, 1}, grid.shared_bytes, stream_, &early,
+      grid.programmatic_launch};
+  void* parameters[] = {first_argument, args};
+  driver().launch(&config, found->second.function, parameters, nullptr);
+}
+
+Queue::Queue(int device, u64 stream, size_t report_bytes)
+    : device_(device),
+      context_(cu::primary_context(device)),
+      stream_(reinterpret_cast<cu::Handle>(stream)) {
+  const cu::ContextScope scope(context_);
+  driver().create_stream(&copy_stream_, cu::kNonBlockingStream);
+  order_.create();
+  driver().allocate_host(&host_report_, report_bytes, cu::kPortableMappedHostMemory);
+  std::memset(host_report_, 0, report_bytes);
+  driver().host_device_address(&report_on_device_, host_report_, 0);
+}
+
+std::pair<std::vector<Kernel>, u64> Queue::load(const std::string& cubin,
+                                                const std::vector<std::string>& names) {
+  const cu::ContextScope scope(context_);
+  cu::Handle module;
+  driver().load_module(&module, cubin.data());
+  modules_.push_back(module);
+  int per_block;
+  driver().device_attribute(&per_block, cu::kMaxSharedBytesPerBlock, device_);
+  std::vector<Kernel> kernels;
+  for (const std::string& name : names) {
+    Kernel& kernel = kernels.emplace_back();
+    int already_used;
+    driver().find_function(&kernel.function, module, name.c_str());
+    driver().function_attribute(&already_used, cu::kStaticSharedBytes, kernel.function);
+    kernel.max_shared_bytes = per_block - already_used;
+    driver().set_function_attribute(kernel.function, cu::kMaxDynamicSharedBytes,
+                                    kernel.max_shared_bytes);
+  }
+  return {kernels, reinterpret_cast<u64>(module)};
+}
+
+void Queue::include(u64 stream) {
+  const cu::ContextScope scope(context_);
+  order_.include(reinterpret_cast<cu::Handle>(stream));
+}
+
+void Queue::include_replays_on(u64 stream) {
+  if (!order_.has_unordered_graphs()) return;
+  const cu::ContextScope scope(context_);
+  const auto other = reinterpret_cast<cu::Handle>(stream);
+  if (KernelOrder::capture_of(other) != 0) return;
+  order_.follow(stream_, other);
+  order_.include(stream_);
+}
+
+bool Queue::await_idle(double seconds) const {
+  const cu::ContextScope scope(context_);
+  const cu::RelaxedCaptureScope relaxed;
+  return poll(seconds, [&] { return order_.has_ended(); });
+}
+
+void Queue::release_with(std::function<void()> free_memory) {
+  is_released_ = true;
+  cu::release_in_background(context_, [order = order_, ending = ending_, modules = modules_,
+                                       report = host_report_, stream = copy_stream_, free_memory] {
+    while (!order.has_ended()) std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    {
+      const std::lock_guard lock(ending->mutex);
+      ending->has_begun = true;
+    }
+    // Freeing waits for the whole GPU, and so for the replays that we know nothing of. Unlike
+    // cuCtxSynchronize, it does not break a graph capture in another thread.
+    if (cu::Address byte; driver().allocate.unchecked(&byte, 1) == cu::kSuccess)
+      driver().free(byte);
+    driver().free_host(report);
+    for (const cu::Handle module : modules) driver().unload_module(module);
+    order.destroy();
+    __atomic_store_n(&ending->has_ended, true, __ATOMIC_RELEASE);
+    free_memory();
+    driver().destroy_stream(stream);
+  });
+}
+
+}  // namespace deep_ep_fast

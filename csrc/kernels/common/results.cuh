@@ -1,0 +1,158 @@
+// Writes what an ElasticBuffer's dispatch returns beside the rows, whichever way they have come.
+// A captured plan holds anything until it is replayed, so no entry is trusted to be in bounds.
+#pragma once
+
+#include "../../elastic.h"
+#include "copy.cuh"
+#include "tensors.cuh"
+
+namespace deep_ep_fast {
+
+__device__ inline u32* token_meta_of(const ElasticArgs& args, u32 row) {
+  return at<u32>(args.token_meta) + u64{row} * args.token_meta_words;
+}
+
+__device__ inline u32 aligned(u32 rows, u32 alignment) {
+  return alignment == 1 ? rows : (rows + alignment - 1) / alignment * alignment;
+}
+
+// One warp: where each expert's rows would begin if they were expanded. Each lane takes a run of
+// experts, so that one scan will do.
+__device__ inline void find_starts(u32 num_local, u32 alignment, const u32* counts, u32* starts) {
+  const u32 run = (num_local + 31) / 32, first = lane_id() * run;
+  const u32 end = min(first + run, num_local);
+  u32 size = 0;
+#pragma unroll 1
+  for (u32 expert = first; expert < end; ++expert) size += aligned(counts[expert], alignment);
+  u32 start = running_sum(size) - size;
+#pragma unroll 1
+  for (u32 expert = first; expert < end; ++expert) {
+    starts[expert] = start;
+    start += aligned(counts[expert], alignment);
+  }
+}
+
+// One warp: each expert's part of the handle. Null arrays stand for a failed call. Expanded rows
+// past the result's end are dropped, which only a row budget can cause.
+__device__ inline void write_experts(const ElasticArgs& args, const u32* starts,
+                                     const u32* counts) {
+  const u32 limit = args.is_expanded ? args.num_rows : ~0u;
+  bool overflows = false;
+#pragma unroll 1
+  for (u32 expert = lane_id(); expert < args.experts_per_rank; expert += 32) {
+    const u32 wanted = counts != nullptr ? counts[expert] : 0;
+    const u32 start = counts != nullptr ? min(starts[expert], limit) : 0;
+    const u32 count = min(wanted, limit - start);
+    overflows |= count != wanted;
+    at<u32>(args.routes.ends)[expert] = start + count;
+    at<u32>(args.summary.counts)[expert] = count;
+    at<u32>(args.summary.expert_sums)[expert] =
+        start + (args.is_expanded ? count : aligned(count, args.alignment));
+    add_to(args.received, expert, count);
+  }
+  *at<u32>(args.summary.overflowed) = any_lane(overflows);
+}
+
+// `token` is -1 in the padding.
+__device__ inline void write_origin(const ElasticArgs& args, u32 row, u32 source, i32 token,
+                                    u32 most_tokens) {
+  i32* metadata = at<i32>(args.summary.metadata) + u64{row} * (2 + args.topk);
+  at<i32>(args.routes.tokens)[row] = token;
+  metadata[0] = token < 0 ? -1 : i32(source * most_tokens) + token;
+  metadata[1] = token < 0 ? -1 : i32(source);
+}
+
+// A top-k slot's *place* is its local expert, or if expanded its row. Another rank's slot has -1.
+// A dropped slot keeps its place, past the end, since a combine must still answer for it.
+__device__ inline void write_route(const ElasticArgs& args, u32 row, u32 k, i32 place) {
+  at<i32>(args.routes.slots)[u64{row} * args.topk + k] = place;
+  at<i32>(args.summary.metadata)[u64{row} * (2 + args.topk) + 2 + k] =
+      args.is_expanded && u32(place) < args.num_rows ? place : -1;
+}
+
+__device__ inline void write_id_and_weight(const ElasticArgs& args, u64 slot, i32 place,
+                                           u32 weight) {
+  u32* const weights = at<u32>(args.results[kWeights]);
+  if (!args.is_expanded) {
+    set_id(args.results[kIds], args.index_bytes, slot, place);
+    if (weights != nullptr) weights[slot] = weight;
+  } else if (weights != nullptr && u32(place) < args.num_rows) {
+    weights[place] = weight;
+  }
+}
+
+__device__ inline u64 scale_index(const ElasticArgs& args, u32 row, u32 column) {
+  return args.scales_pitch == 0 ? u64{row} * args.num_scales + column
+                                : u64{column} * args.scales_pitch + row;
+}
+
+template <class Unit>
+__device__ inline void copy_scales_in(const ElasticArgs& args, u64 source, u32 row, u32 per_scale) {
+#pragma unroll 2
+  for (u32 i = lane_id(); i < args.num_scales * per_scale; i += 32) {
+    const u64 scale = scale_index(args, row, i / per_scale);
+    at<Unit>(args.results[kScales])[scale * per_scale + i % per_scale] =
+        source != 0 ? __ldcg(at<Unit>(source) + i) : 0;
+  }
+}
+
+__device__ __noinline__ void copy_unusual_scales(const ElasticArgs& args, u64 source, u32 row) {
+  args.scale_bytes == 4 ? copy_scales_in<u32>(args, source, row, 1)
+                        : copy_scales_in<unsigned char>(args, source, row, args.scale_bytes);
+}
+
+// One warp: a token's scales, or zeros if there is no source. The usual ones are loaded once, since
+// a load for each row of the result would wait for memory each time.
+class Scales {
+ public:
+  __device__ Scales(const ElasticArgs& args, u64 source) : args_(args), source_(source) {
+    const bool loads = source != 0 && args.results[kScales] != 0 && is_usual();
+#pragma unroll
+    for (u32 i = 0; i < kPerLane; ++i) {
+      const u32 column = 32 * i + lane_id();
+      words_[i] = loads && column < args.num_scales ? __ldcg(at<u32>(source) + column) : 0;
+    }
+  }
+
+  __device__ void store(u32 row) const {
+    if (args_.results[kScales] == 0) return;
+    if (!is_usual()) return copy_unusual_scales(args_, source_, row);
+#pragma unroll
+    for (u32 i = 0; i < kPerLane; ++i) {
+      if (const u32 column = 32 * i + lane_id(); column < args_.num_scales) {
+        at<u32>(args_.results[kScales])[scale_index(args_, row, column)] = words_[i];
+      }
+    }
+  }
+
+ private:
+  static constexpr u32 kPerLane = 2;
+  const ElasticArgs& args_;
+  const u64 source_;
+  u32 words_[kPerLane];
+
+  __device__ bool is_usual() const {
+    return args_.scale_bytes == 4 && args_.num_scales <= 32 * kPerLane;
+  }
+};
+
+// Called by the whole grid. An expert's gap runs from its end to the next aligned row.
+__device__ __noinline__ void zero_gaps(const ElasticArgs& args, const u32* starts,
+                                       const u32* counts) {
+  for (u32 expert = blockIdx.x; expert < args.experts_per_rank; expert += gridDim.x) {
+    const u32 end = starts[expert] + (counts != nullptr ? counts[expert] : 0);
+    for (u32 row = end + warp_id(); row < min(aligned(end, args.alignment), args.num_rows);
+         row += blockDim.x / 32) {
+      const u64 target = args.results[kRows] + u64{row} * args.row_bytes;
+      if (args.row_bytes % 16 == 0) {
+        fill(target, args.row_bytes, uint4{}, lane_id(), 32);
+      } else {
+        fill<char>(target, args.row_bytes, 0, lane_id(), 32);
+      }
+      Scales(args, 0).store(row);
+      if (lane_id() == 0) write_id_and_weight(args, 0, row, 0);
+    }
+  }
+}
+
+}  // namespace deep_ep_fast

@@ -1,0 +1,17 @@
+// The entry points of an ElasticBuffer's local steps, which serve one node and several alike.
+#include "throughput/expand.cuh"
+#include "throughput/returns.cuh"
+
+using namespace deep_ep_fast;
+
+#define KERNEL(name, function)                                                         \
+  extern "C" __global__ void __launch_bounds__(kElasticThreads, 1) deep_ep_##name(     \
+      const __grid_constant__ Group group, const __grid_constant__ ElasticArgs args) { \
+    function(group, args);                                                             \
+  }
+
+KERNEL(expand, expand)
+KERNEL(reduce, reduce)
+KERNEL(address_returns, address_returns)
+KERNEL(index_returns, index_returns)
+KERNEL(sum_returns, sum_returns)

@@ -1,0 +1,145 @@
+// The steps that scatter and gather share.
+//
+//   1. Handshake. The first block to start sends our header, and every block waits for all headers.
+//      A peer's header shows that its tensors and rings are ready for this call.
+//   2. Work. Warps claim tokens and ring slots by ticket. One warp a block sends ring signals.
+//   3. Closing barrier. The last block to finish sets our `closed` flag on each peer, and waits for
+//      theirs. Then all rows have arrived, and our tensors, rings and counters may be reused.
+//
+// No block waits for another block of its own grid, so one resident block is enough for progress.
+#pragma once
+
+#include "stream.cuh"
+
+namespace deep_ep_fast {
+
+constexpr int kMaxMoveThreads = (kMaxWorkerWarps + 1) * 32;
+
+__device__ inline Header move_header(const Node& node, const MoveArgs& args, u64 plan_id) {
+  const RowRange range(node, args, is_peer_lane(node) ? lane_id() : 0);
+  Header header{};
+  header.plan_id = plan_id;
+  const bool is_bad = !range.fits(args) || (args.in_topk_order && plan_id == 0);
+  header.error_code = any_lane(is_bad) ? kBadPlan : kNoError;
+  header.ring_slots = args.ring_slots;
+  header.first_row = range.first;
+  header.num_rows = range.count;
+  header.in_arena = args.in_arena;
+  header.num_expanded = args.num_expanded;
+  for (int field = 0; field < kNumFields; ++field) header.fields[field] = args.locations[field];
+  return header;
+}
+
+__device__ inline Status open_move(const Handshake& handshake, const MoveArgs& args) {
+  const Node& node = handshake.node;
+  const u32 arrival = lane_id() == 0 ? draw_ticket(&handshake.control.blocks_started) : 0;
+  const u64 plan_id = *at<u64>(args.plan_id);
+  const Header header = move_header(node, args, plan_id);
+  if (has_failed(node)) return Status::kFailed;
+  const bool is_first = from_lane(arrival, 0) == 0;
+  if (is_first) handshake.publish(header);
+  return handshake.await_headers(plan_id, is_first);
+}
+
+// After this no peer touches our tensors, rings or counters until our next header.
+__device__ inline bool close_move(const Handshake& handshake) {
+  const Node& node = handshake.node;
+  if (has_failed(node)) return false;
+  if (is_peer_lane(node)) {
+    store_release(&region_of(node, lane_id())->control.closed[node.rank], handshake.epoch);
+  }
+  const u64* flag = &handshake.control.closed[lane_id()];
+  const auto awaited = [&] {
+    return ballot(is_peer_lane(node) && load_acquire(flag) != handshake.epoch);
+  };
+  // A peer that gave up may have reused memory that we were still reading. It sets our failure word
+  // first, so checking that word after the wait detects this.
+  return handshake.wait(kClosing, awaited) && !has_failed(node);
+}
+
+template <Direction kDirection>
+__device__ inline void count_move(const Handshake& handshake, const MoveArgs& args) {
+  const Node& node = handshake.node;
+  count_call(node, args.call);
+  if (!is_peer_lane(node)) return;
+  const u32 num_rows = kDirection == Direction::kScatter ? handshake.header_of(lane_id()).num_rows
+                                                         : RowRange(node, args, lane_id()).count;
+  count_bytes_sent(node, num_rows * bytes_of_all_fields(args));
+}
+
+// `Operation` has kDirection, `work` for one warp's tokens, `stream` for a ring slot's rows, and
+// `poison` for failed results.
+template <class Operation>
+__device__ inline void move(const Node& node, const MoveArgs& args) {
+  __shared__ u64 barriers[kMaxWorkerWarps];
+  __shared__ Signaller signaller;
+  __shared__ Status status;
+  __shared__ bool is_last_block, has_results;
+  const Handshake handshake(node, args.call);
+  Control& control = handshake.control;
+  const int warp = warp_id(), num_workers = blockDim.x / 32 - 1;
+
+  signaller.init(num_workers);
+  if (threadIdx.x < num_workers) barrier_init(shared_address(&barriers[threadIdx.x]));
+  if (warp == num_workers) {
+    const Status outcome = open_move(handshake, args);
+    if (lane_id() == 0) status = outcome;
+  }
+  __syncthreads();
+
+  const bool agreed = status == Status::kAgreed;
+  const bool uses_rings =
+      agreed && any_lane(is_peer_lane(node) && !handshake.header_of(lane_id()).in_arena);
+  if (agreed && warp < num_workers) {
+    fence_bulk_global();
+    WarpBuffer buffer{shared_memory + warp * args.buffer_bytes, args.buffer_bytes,
+                      shared_address(&barriers[warp]), 0};
+    if (args.in_arena || stream_rows<Operation>(handshake, args, buffer, signaller)) {
+      Operation::work(handshake, args, buffer, signaller);
+    }
+    await_stores();
+    signaller.worker_done();
+  } else if (uses_rings) {
+    signaller.serve([&](int peer, u32 ring_slot) {
+      Control& theirs = region_of(node, peer)->control;
+      if (Operation::kDirection == Direction::kScatter) {
+        add_relaxed(&theirs.token_progress[node.rank][ring_slot], args.field_bytes[kRows]);
+      } else {
+        add_relaxed(&theirs.stream_progress[node.rank][ring_slot], 1);
+      }
+    });
+  }
+  __syncthreads();
+
+  if (warp == 0) {
+    if (lane_id() == 0) {
+      // The first fence releases this block's writes, which the barrier above has ordered before
+      // it. The second acquires all blocks' writes for the last block, whose `closed` flags pass
+      // them to the peers.
+      fence_system();
+      is_last_block = atomicAdd(&control.blocks_finished, 1) == gridDim.x - 1;
+      if (is_last_block) fence_system();
+    }
+    __syncwarp();
+    if (is_last_block) {
+      const bool closed = agreed && close_move(handshake);
+      if (closed) count_move<Operation::kDirection>(handshake, args);
+      handshake.conclude(status, closed || !agreed);
+      control.stream_ticket[lane_id()] = 0;
+      if (lane_id() == 0) {
+        control.token_ticket = control.blocks_started = control.blocks_finished = 0;
+        control.has_moved_rows = has_results = closed;
+      }
+    }
+  }
+  __syncthreads();
+
+  if (!is_last_block) return;
+  if (!has_results) return Operation::poison(args);
+  for (int i = threadIdx.x; uses_rings && i < node.num_ranks * kMaxRingSlots; i += blockDim.x) {
+    control.token_progress[i / kMaxRingSlots][i % kMaxRingSlots] = 0;
+    control.stream_progress[i / kMaxRingSlots][i % kMaxRingSlots] = 0;
+  }
+}
+
+}  // namespace deep_ep_fast

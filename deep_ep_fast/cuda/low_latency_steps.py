@@ -1,0 +1,97 @@
+"""Low-latency dispatch and combine as prepared steps, on any topology.
+
+Every line of a `__call__` counts toward a call's host time.
+"""
+
+import itertools
+from typing import Any, TypeVar
+
+import torch
+
+from deep_ep_reference import Call, Cast, ExpertPlan, ExpertShape, Receive, expert_plan, fp8
+
+from ..interface import Request, Result
+from . import _native, torch_calls
+from .launcher import ELEMENT_TYPES, Launcher
+
+# In the order of `PlanLayout` in csrc/protocol.h.
+_PLAN_PARTS = ("stamp", "ranges", "routes", "num_routes", "source_tokens", "sent_ids", "own_rows")
+
+_Shape = TypeVar("_Shape", bound="_native._Shape")
+NativeCall = _native.DecodeCall | _native.RdmaDecodeCall
+
+
+def native_shape(kind: type[_Shape], call: Call, shape: ExpertShape) -> _Shape:
+    """All but where the call's data lies."""
+    parts, cast, row_type = expert_plan.parts(shape), call.signature.cast, call.signature.row_type
+    starts = [parts[name].start for name in _PLAN_PARTS]
+    native = kind(starts, ELEMENT_TYPES.index(row_type), list(Cast).index(cast))
+    _, native.max_tokens, native.hidden, native.experts_per_rank, native.topk = shape
+    native.scale_words = fp8.scale_words(shape.hidden, cast)
+    return native
+
+
+class HookCells:
+    """A cell carries a call's state on the GPU from its sending half to its hook.
+
+    A captured hook keeps its cell for good, so eager calls take theirs from the other half.
+    """
+
+    def __init__(self) -> None:
+        half = _native.HOOK_CELLS // 2
+        self._halves = [itertools.cycle(range(first, first + half)) for first in (0, half)]
+
+    def take(self, is_captured: bool) -> int:
+        return next(self._halves[is_captured])
+
+
+class _Step:
+    def __init__(
+        self,
+        call: Call,
+        shape: ExpertShape,
+        launcher: Launcher[Any],
+        native: NativeCall,
+        cells: HookCells,
+    ) -> None:
+        self._shape, self._launcher, self._native, self._cells = shape, launcher, native, cells
+        self._row_type: Any = call.signature.row_type
+        cast, (num_local, capacity, hidden) = call.signature.cast, shape.rows
+        words = fp8.scale_words(hidden, cast)
+        scales = (num_local, capacity, words), (words * capacity, 1, capacity), fp8.scale_type(cast)
+        self._scales = None if cast is Cast.NONE else scales
+        received_type: Any = self._row_type if cast is Cast.NONE else torch.float8_e4m3fn
+        self._rows = shape.rows, (capacity * hidden, hidden, 1), received_type
+        self._counts = (num_local,), (1,), torch.int32
+        self._plan = (expert_plan.num_words(shape),), (1,), torch.int32
+
+    def _launch(self, request: Request, results: tuple[Any, ...], tokens: int) -> Receive | None:
+        """The results are rows, scales, counts and the plan."""
+        launcher, launch, ids = self._launcher, self._native.launch, request.topk_idx
+        assert ids is not None
+        tag, rest = launcher.tag, (results, *request.stats, tokens, ids.element_size())
+        if not request.defers:
+            launch(launcher.current_stream(), tag, True, True, 0, request, *rest)
+            return None
+        cell = self._cells.take(launcher.is_capturing)
+        launch(launcher.current_stream(), tag, True, False, cell, request, *rest)
+        return lambda: launch(launcher.current_stream(), tag, False, True, cell, (), *rest)
+
+
+class Dispatch(_Step):
+    def __call__(self, request: Request) -> Result:
+        new, num_tokens = torch_calls.allocator(), request.rows.shape[0]
+        rows, counts, words = new(*self._rows), new(*self._counts), new(*self._plan)
+        scales = self._scales and new(*self._scales)
+        receive = self._launch(request, (rows, scales, counts, words), num_tokens)
+        plan = ExpertPlan(self._shape, num_tokens, words)
+        return Result(rows, scales, None, None, plan, counts, receive)
+
+
+class Combine(_Step):
+    def __call__(self, request: Request) -> Result:
+        (_, num_tokens, words), hidden = request.routes, self._shape.hidden
+        if (out := request.out) is None:
+            out = torch_calls.allocator()((num_tokens, hidden), (hidden, 1), self._row_type)
+        receive = self._launch(request, (out, None, None, words), num_tokens)
+        return Result(out, None, None, None, None, None, receive)

@@ -1,0 +1,90 @@
+"""What the front ends ask of a backend: a call is prepared once, and then run as one step.
+
+R ranks, T tokens on this rank, N rows received by it, K top-k slots a token, L experts a rank.
+Front ends check the arguments, so a backend gets contiguous tensors on one device.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+from torch import Tensor
+
+from deep_ep_reference import (
+    LOW_LATENCY_COMBINE,
+    Call,
+    CallerStats,
+    ElasticForm,
+    EPError,
+    Layout,
+    Receive,
+    RowStyle,
+    Sums,
+)
+from deep_ep_reference.tensors import Fields
+
+DISPATCH, CACHED_DISPATCH, COMBINE = "dispatch", "cached dispatch", "combine"  # A `Buffer`'s.
+COMBINES = (COMBINE, LOW_LATENCY_COMBINE, *(sums.value for sums in Sums))
+NO_STATS = CallerStats()
+
+
+class Form(NamedTuple):
+    """The types of a call's tensors, and how its results are laid out. No number of rows."""
+
+    types: Fields = ()  # Of the request's rows, scales, ids and weights.
+    elastic: ElasticForm | None = None  # With a host sync, its `max_tokens` is 0.
+    style: RowStyle = RowStyle()
+    overlaps: bool = False  # Whether the caller's work may run beside the call.
+
+
+class Request(NamedTuple):
+    """The part of a dispatch or combine that changes from call to call."""
+
+    rows: Tensor
+    scales: Tensor | None = None
+    topk_idx: Tensor | None = None
+    topk_weights: Tensor | None = None
+    # A `Buffer`'s first dispatch has a `Routing`, and the others go by their ids alone. A call with
+    # a handle has `Routes`, or in low-latency mode an `ExpertPlan`.
+    routes: Any = None
+    biases: Sequence[Tensor] = ()
+    stats: CallerStats = NO_STATS
+    max_tokens: int = 0  # Of an `ElasticBuffer`'s first dispatch.
+    out: Tensor | None = None  # Of a low-latency combine.
+    defers: bool = False  # Whether a low-latency call only sends, and returns a `receive`.
+
+
+class Result(NamedTuple):
+    rows: Tensor
+    scales: Tensor | None = None
+    topk_idx: Tensor | None = None
+    topk_weights: Tensor | None = None
+    routes: Any = None  # Of a first dispatch: `Routes`, or in low-latency mode an `ExpertPlan`.
+    # Slots per local expert. A list, empty without a host sync; in low-latency mode, int32 [L].
+    counts: Any = None
+    receive: Receive | None = None
+    borrowed: Sequence[Tensor | None] = ()  # Those of the tensors that lie in the arena.
+
+
+Step = Callable[[Request], Result]  # Collective. It runs on the current stream.
+
+
+class Backend(Protocol):
+    """Methods that take a `Call` are collective, and every wait is bounded."""
+
+    @property
+    def name(self) -> str: ...
+
+    def layout(self, topk_idx: Tensor, num_experts: int) -> Layout:
+        """Count this rank's tokens per destination. Ids out of range count as empty slots."""
+
+    def prepare(self, call: Call, form: Form) -> Step:
+        """The dispatch or combine that `call` names. It waits for peers only to share memory."""
+
+    def announce(self, call: Call, refusal: EPError | None) -> None:
+        """Take part in a call without moving rows. One rank's `refusal` is raised on all.
+
+        A barrier without a host sync may return before the other ranks have come.
+        """
+
+    def abandon(self, error: EPError) -> None:
+        """Leave the current call unfinished, and fail with `error`. Does not wait."""

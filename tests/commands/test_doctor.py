@@ -1,0 +1,181 @@
+"""`deep-ep-fast doctor`, alone and under launchers."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from typer.testing import CliRunner
+
+from deep_ep_fast.cli import launchers
+from deep_ep_fast.cli.app import app
+from deep_ep_fast.cli.doctor import exchange, machine
+from deep_ep_fast.cli.doctor.findings import Diagnosis, merge
+from deep_ep_reference.wire import Wire
+from faults import from_all
+from listening import Listeners
+from support import TORCHRUN
+
+NO_GPU = {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
+
+
+def start(*options, launcher=(), **environment):
+    command = [sys.executable, *launcher, "-m", "deep_ep_fast", "doctor", *options]
+    piped = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    return subprocess.Popen(command, env=os.environ | environment, **piped)
+
+
+def finish(process):
+    output, errors = process.communicate(timeout=180)
+    return process.returncode, output or errors
+
+
+def statuses(output):
+    return {found["check"]: found["status"] for found in json.loads(output)["checks"]}
+
+
+def test_without_a_gpu_the_reference_is_tried():
+    with Listeners() as listeners:
+        status, output = finish(start("--ranks", "3", **NO_GPU))
+    assert listeners.addresses == {"127.0.0.1"}
+    assert status == 0 and "Only the reference can run here" in output, output
+    assert "(3 pairs)" in output and "Remedy: " in output and "NVSHMEM" in output
+
+
+def test_under_torchrun_a_failure_is_printed_once_and_sets_the_status():
+    launcher = [*TORCHRUN, "--nproc-per-node=2"]
+    status, output = finish(
+        start("--json", launcher=launcher, DEEP_EP_FAST_BACKEND="fast", **NO_GPU)
+    )
+    told = json.loads(output)
+    assert (status, told["ok"], told["fast_path"], told["ranks"]) == (1, False, False, 2)
+    assert statuses(output).items() >= {"GPU": "failed", "reference": "ok"}.items()
+    assert all(found["remedy"] for found in told["checks"] if found["status"] == "failed")
+
+
+def as_slurm_task(rank, size):
+    return {
+        "SLURM_PROCID": str(rank),
+        "SLURM_LOCALID": str(rank),
+        "SLURM_STEP_NUM_TASKS": str(size),
+        "SLURM_STEP_NODELIST": "localhost",
+        "SLURM_JOB_ID": "77",
+        "SLURM_STEP_ID": "0",
+    }
+
+
+@pytest.mark.parametrize("num_started", [2, 1])
+def test_under_srun(num_started):
+    port = str(dist.TCPStore("127.0.0.1", 0, is_master=True).port)
+    timeout = "60" if num_started == 2 else "1"
+    options, variables = ("--json", "--timeout", timeout), NO_GPU | {"MASTER_PORT": port}
+    with Listeners() as listeners:
+        tasks = [start(*options, **as_slurm_task(i, 2), **variables) for i in range(num_started)]
+        (status, output), *others = map(finish, tasks)
+    assert listeners.addresses <= {"127.0.0.1"}
+    if num_started == 2:
+        assert (status, others[0][0], statuses(output)["reference"]) == (0, 0, "ok")
+    else:
+        assert (status, statuses(output)) == (1, {"ranks": "failed"})
+
+
+@pytest.mark.parametrize(
+    ("hosts", "first"),
+    [
+        ("gpu7", "gpu7"),
+        ("gpu[07,09-12],other", "gpu07"),
+        ("a,b[1-2]", "a"),
+        ("r[2-3]n[1,4]", "r2n1"),
+    ],
+)
+def test_slurms_first_host_is_the_meeting_point(hosts, first):
+    launch = launchers.find(as_slurm_task(3, 8) | {"SLURM_STEP_NODELIST": hosts})
+    assert launch == (3, 8, 3, f"tcp://{first}:22849")
+    assert launchers.find({"SLURM_PROCID": "0", "SLURM_NTASKS": "8"}) is None  # A batch script.
+
+
+TORCHRUN_TASK = {"RANK": "0", "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "1"}
+
+
+@pytest.mark.parametrize("command", ["demo", "doctor", "conformance"])
+@pytest.mark.parametrize(
+    ("variables", "said"),
+    [
+        (TORCHRUN_TASK | {"MASTER_ADDR": None}, "lacks MASTER_ADDR."),
+        (TORCHRUN_TASK | {"MASTER_PORT": ""}, "lacks MASTER_PORT."),
+        (TORCHRUN_TASK | {"MASTER_PORT": "70000"}, "MASTER_PORT is '70000'"),
+        (TORCHRUN_TASK | {"RANK": "first"}, "RANK is 'first'"),
+        (TORCHRUN_TASK | {"RANK": "2"}, "RANK is '2'. It must be a whole number from 0 to 1."),
+        (TORCHRUN_TASK | {"WORLD_SIZE": "0"}, "WORLD_SIZE is '0'"),
+        (TORCHRUN_TASK | {"LOCAL_RANK": "-1"}, "LOCAL_RANK is '-1'"),
+        (as_slurm_task(0, 2) | {"SLURM_STEP_NODELIST": None}, "lacks SLURM_STEP_NODELIST."),
+        (as_slurm_task(0, 2) | {"SLURM_PROCID": "1.5"}, "SLURM_PROCID is '1.5'"),
+    ],
+)
+def test_a_launchers_wrong_variable_is_named_in_one_line(command, variables, said):
+    run = CliRunner().invoke(app, [command], env=variables, catch_exceptions=False)
+    (line,) = run.output.splitlines()
+    assert run.exit_code == 1 and said in line
+
+
+@pytest.mark.parametrize("command", ["demo", "doctor", "conformance"])
+def test_a_launchers_port_that_is_taken_is_named(command):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        variables = TORCHRUN_TASK | {"MASTER_PORT": str(port)}
+        run = CliRunner().invoke(app, [command], env=variables, catch_exceptions=False)
+    assert run.exit_code == 1 and f"have not met at 127.0.0.1:{port}" in run.output
+
+
+def exchange_over_a_bad_link(rank):
+    real = Wire.all_to_all
+
+    def garble(wire, transfers, sent, received, *others):
+        real(wire, transfers, sent, received, *others)
+        if rank.index == 5 and (into := transfers[0][1]).dtype == torch.bfloat16:
+            into[sum(received[:2])] += 1
+
+    with mock.patch.object(Wire, "all_to_all", garble):
+        return from_all(rank, exchange.try_backend("reference", rank.device, 30))
+
+
+def test_wrong_rows_are_traced_to_their_pair(cpu_pool):
+    by_rank = [[finding] for finding in cpu_pool.run(exchange_over_a_bad_link)[0]]
+    diagnosis = Diagnosis(8, merge(by_rank))
+    assert diagnosis.has_failed and diagnosis.summary == "Not healthy: reference."
+    assert "rank 5: the rows exchanged with rank 2 are wrong" in diagnosis.as_text()
+    assert "rank 2: the rows exchanged with rank 5 are wrong" in diagnosis.as_text()
+
+
+def test_each_problem_of_a_machine_has_a_remedy(monkeypatch):
+    gpu, card = torch.device("cuda", 0), mock.Mock(total_memory=16 << 30)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: card)
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    monkeypatch.setattr(machine._native, "driver_version", lambda: 12040)
+    monkeypatch.setattr(machine.peers, "link_problem", lambda *uuids: "no way" * (uuids[2] == "c"))
+    monkeypatch.setitem(sys.modules, "cupy", None)
+
+    def failures(architecture):
+        monkeypatch.setattr(machine, "architecture_of", lambda _: architecture)
+        found = machine.examine(gpu) + machine.peer_access(gpu, "a", {1: "b", 2: "c"})
+        return {one.check: f"{one.detail} {one.remedy}" for one in found if one.remedy}
+
+    old, new = failures(75), failures(90)
+    assert "sm_75" in old["GPU"] and "BACKEND=reference" in old["GPU"] and "GPU" not in new
+    assert "for CUDA 12.4" in new["driver"] and "newer NVIDIA driver" in new["driver"]
+    assert "CuPy" in new["compiler"] and "[cu13]" in new["compiler"]
+    assert "toward rank 2, no way" in new["peer access"] and "topo -m" in new["peer access"]
+
+
+@pytest.mark.gpu
+def test_a_healthy_gpu_as_two_nodes(shared_gpu):
+    status, output = finish(start("--json", "--ranks", "3", DEEP_EP_FAST_RANKS_PER_NODE="2"))
+    assert output.count("(3 pairs), on 2 nodes") == 2, output
+    assert status == 0 and json.loads(output)["fast_path"], output
+    healthy = dict.fromkeys(("GPU", "driver", "compiler", "reference", "fast path"), "ok")
+    assert statuses(output).items() >= healthy.items()

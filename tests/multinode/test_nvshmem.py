@@ -1,0 +1,197 @@
+"""Starting NVSHMEM, its one world a process, and the largest group that a card holds."""
+
+import ctypes
+import itertools
+import os
+import struct
+import sys
+import time
+from dataclasses import replace
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import deep_ep_fast as ep
+from decoding import Decoding
+from deep_ep_conformance import RankPool
+from deep_ep_fast import BackendUnavailable
+from deep_ep_fast.cuda import _native
+from deep_ep_fast.rdma.network import KERNELS
+from deep_ep_fast.rdma.nvshmem import build, environment, network
+from deep_ep_fast.rdma.nvshmem.library import Library
+from faults import in_own_group
+from support import Batch, assert_same, logged, new_buffer, raises_promptly
+
+
+@pytest.mark.busy
+def test_the_kernels_link_with_nvshmem(tmp_path, monkeypatch):
+    monkeypatch.setenv("DEEP_EP_FAST_CACHE_DIR", str(tmp_path))
+    cubin = build.cubin_for(100)
+    assert all(f".text.deep_ep_{name}\0".encode() in cubin for name in KERNELS)
+
+
+def test_a_failure_to_link_is_explained(tmp_path, monkeypatch):
+    with raises_promptly(BackendUnavailable, "do not link", "sm_90", "kernels"):
+        build._link(90, tmp_path / "absent.a", b"no cubin")
+    with raises_promptly(BackendUnavailable, "do not link", "sm_990"):
+        build._link(990, tmp_path / "absent.a", b"no cubin")
+    monkeypatch.setitem(sys.modules, "cuda.bindings", None)
+    with raises_promptly(BackendUnavailable, "cuda-bindings", "pip install"):
+        build._link(90, tmp_path / "absent.a", b"no cubin")
+
+
+def test_the_attributes_are_laid_out_as_in_nvshmems_headers():
+    """The real library fills them in. Only the call that would start NVSHMEM is replaced."""
+    nvshmem, given = Library(), []
+    nvshmem._c.nvshmemx_hostlib_init_attr = lambda _, attr: given.append(bytes(attr._obj)) or 0
+    nvshmem.join(bytes(range(128)), pe=2, num_pes=5)
+    fields = struct.unpack("<I12x I4x I4x Qii 96x", *given)
+    assert fields[:3] == (1 << 16 | 144, 1 << 16 | 128, 1 << 16 | 24)
+    assert (ctypes.string_at(fields[3], 128), *fields[4:]) == (bytes(range(128)), 2, 5)
+
+
+@pytest.fixture
+def machine(tmp_path, monkeypatch):
+    """Takes the names of its network cards, and the user's variables."""
+    monkeypatch.setattr(environment, "_RDMA_DEVICES", tmp_path)
+    monkeypatch.setattr(os, "environ", {})
+
+    def describe(*cards, **variables):
+        for card in cards:
+            (tmp_path / card).mkdir()
+        os.environ.update(variables)
+
+    return describe
+
+
+@pytest.mark.parametrize(
+    ("card", "chosen"),
+    [
+        ("mlx5_0", {"NVSHMEM_IB_ENABLE_IBGDA": "1"}),
+        ("efa_0", {"NVSHMEM_REMOTE_TRANSPORT": "libfabric"}),
+    ],
+)
+def test_the_transport_follows_the_cards_unless_the_user_has_chosen(machine, card, chosen):
+    machine(card, NCCL_SOCKET_IFNAME="lo")
+    defaults = environment.defaults(is_one_host=False, all_can_map=False)
+    assert defaults.items() >= (chosen | {"NVSHMEM_BOOTSTRAP_UID_SOCK_IFNAME": "lo"}).items()
+    machine(**dict.fromkeys(chosen, "ucx"))
+    with environment.applied(environment.defaults(False, False)):
+        assert all(os.environ[name] == "ucx" for name in chosen)
+    assert os.environ.keys() - {"PYTEST_CURRENT_TEST"} == {"NCCL_SOCKET_IFNAME", *chosen}
+
+
+@pytest.mark.parametrize(
+    ("cards", "variables", "said"),
+    [
+        ([], {}, "no RDMA network card"),
+        (["hfi1_0"], {"NVSHMEM_REMOTE_TRANSPORT": "None"}, "not all GPUs can map"),
+        (["mlx5_0"], {"NVSHMEM_DISABLE_P2P": "true"}, "NVSHMEM_DISABLE_P2P is set"),
+        (["mlx5_0"], {"NVSHMEM_BOOTSTRAP_UID_SOCK_IFNAME": "nowhere0"}, "the interfaces are lo"),
+    ],
+)
+def test_what_would_make_nvshmem_exit_is_refused_first(machine, cards, variables, said):
+    machine(*cards, **variables)
+    with raises_promptly(BackendUnavailable, said):
+        environment.defaults(is_one_host=False, all_can_map=False)
+
+
+def falls_back(rank, *fragments, within=15, **options):
+    start = time.monotonic()
+    with logged() as messages:
+        buffer = new_buffer(rank, backend="auto", node_id=rank.index % 2, **options)
+    assert time.monotonic() - start < within
+    assert buffer.backend == "reference" and len(messages) == (rank.index == 0)
+    with raises_promptly(BackendUnavailable, *fragments):
+        new_buffer(rank)
+    Batch(rank).round_trip(new_buffer(rank, backend="auto"))
+
+
+def share_the_world(rank):
+    with mock.patch.object(Library, "has_started", return_value=rank.index == 1):
+        falls_back(
+            in_own_group(rank, "torch was first"), "rank 1", "other code has started NVSHMEM"
+        )
+
+    first = new_buffer(rank, node_id=rank.index // 2)
+    backwards = replace(rank, index=rank.count - 1 - rank.index)
+    backwards = in_own_group(backwards, "backwards")
+    second = new_buffer(backwards, node_id=backwards.index % 3)
+    for one, buffer in ((rank, first), (backwards, second), (rank, first)):
+        Batch(one).round_trip(buffer)
+        Decoding(one).decode(buffer)
+
+    half = replace(rank, index=rank.index % 2, count=2)
+    falls_back(in_own_group(half, f"half {rank.index // 2}"), "one set of ranks", "4 ranks")
+
+    allocations = len(network._world.allocations)
+    first.destroy()
+    _native.await_background_releases(10)
+    dist.barrier(rank.group)
+    Decoding(rank).decode(new_buffer(rank, node_id=rank.index // 2))
+    assert len(network._world.allocations) == allocations
+
+
+@pytest.mark.gpu
+def test_groups_share_one_world_or_are_told_why_not(shared_gpu):
+    with RankPool(4, "cuda") as pool:
+        pool.run(share_the_world)
+
+
+def start_with_one_rank_blocked(rank):
+    build.cubin_for(10 * torch.cuda.get_device_capability()[0])
+    dist.barrier(rank.group)
+    real = Library.join
+    blocked = mock.patch.object(
+        Library, "join", lambda *_: time.sleep(60) if rank.index else real(*_)
+    )
+    said = "starting NVSHMEM", "NVSHMEM_BOOTSTRAP_UID_SOCK_IFNAME"
+    with blocked:
+        falls_back(rank, *said, within=2 + 5, timeout=2)
+    falls_back(in_own_group(rank, "again"), "has failed in this process before")
+
+
+@pytest.mark.gpu
+def test_a_start_up_that_never_ends_is_named_and_left_behind(shared_gpu):  # DeepEP#122
+    with RankPool(2, "cuda") as pool:
+        pool.run(start_with_one_rank_blocked)
+
+
+def run_the_matrix_of_report_158(rank, num_tokens):
+    buffer = new_buffer(rank, node_id=rank.index // 8, timeout=100)
+    batch = Batch(rank, num_tokens, 7168, 256, 8)
+    scores = torch.rand(num_tokens, 8, 32, device=rank.device)  # Top-8 within 4 of 8 groups.
+    scores *= scores.amax(2, keepdim=True).argsort(1).argsort(1) >= 4
+    batch.weights, batch.ids = scores.flatten(1).topk(8)
+    wanted, config, scales = batch.dense(), ep.Config(24), batch.x[:, ::128].float()
+    for is_fp8, has_topk, is_async, has_event in itertools.product((False, True), repeat=4):
+        x = (batch.x.to(torch.float8_e4m3fn), scales) if is_fp8 else batch.x
+        slots = {} if has_topk else {"topk_idx": None, "topk_weights": None}
+        routing = batch.routing(buffer, x=x, **slots)
+
+        def overlap(has_event=has_event, is_async=is_async):
+            event = buffer.capture() if has_event else None
+            return {"config": config, "async_finish": is_async, "previous_event": event}
+
+        rows, _, weights, _, handle, event = buffer.dispatch(**routing, **overlap())
+        event.current_stream_wait()
+        if is_fp8:
+            assert_same(rows[1], rows[0][:, ::128].float())
+            rows = rows[0].bfloat16()
+        sums, summed_weights, event = buffer.combine(rows, handle, weights, **overlap())
+        event.current_stream_wait()
+        assert_same(sums, wanted)
+        if has_topk:
+            assert_same(summed_weights, batch.weights)
+        del rows, sums, x, routing
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()
+    buffer.check()
+
+
+@pytest.mark.gpu
+def test_four_nodes_of_eight(shared_gpu):  # DeepEP#158
+    with RankPool(32, "cuda") as pool:
+        pool.run(run_the_matrix_of_report_158, 4096, timeout=200)

@@ -1,0 +1,154 @@
+"""The compiled kernels never trap, keep their memory ordering, and stay within their budgets.
+
+A test on one GPU seldom notices a missing fence, so these tests read the code. They need no GPU.
+They see which ordering instructions a kernel has, but not whether one has moved in its function.
+"""
+
+import re
+import shutil
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+import ordering_record
+from deep_ep_fast.cuda import compiler
+from machine_code import PROGRAMS, Kernel, compile_program
+
+pytestmark = pytest.mark.busy
+
+# The most registers and bytes of local memory for each thread, with a little room for other
+# versions of NVRTC. A kernel of 512 threads spills what does not fit into 128 registers.
+BUDGETS = {
+    "throughput/exchange_headers": (72, 0),
+    "throughput/layout_.*": (48, 0),
+    "throughput/plan": (80, 0),
+    "throughput/scatter": (104, 0),
+    "throughput/gather_.*": (128, 16),
+    "low_latency/low_latency_.*": (128, 16),
+    "low_latency/mask": (32, 0),
+    "local/expand": (88, 0),
+    "local/(reduce|sum_returns)": (128, 0),
+    "local/(address|index)_returns": (40, 0),
+    "elastic_decode/decode_dispatch": (128, 16),
+    "elastic_decode/decode_combine": (128, 80),
+    "elastic_decode/decode_any_combine": (128, 160),
+    "rdma/(layout|mask)": (56, 0),
+    "rdma/(exchange_headers|plan|open_move|scatter)": (128, 112),
+    "rdma/(gather|route)_.*": (128, 240),
+    "rdma/collect_.*": (128, 176),
+    "rdma/(close_move|send|release)": (128, 16),
+    "rdma/(pack|deliver)_.*": (96, 0),
+}
+
+
+def faults_in(name: str, kernel: Kernel) -> list[str]:
+    """`name` is "program/kernel"."""
+    faults = [f"can trap in {function}" for function in sorted(kernel.traps())]
+
+    recorded, found = ordering_record.read().get(name, Counter()), kernel.ordering()
+    faults += [
+        f"has {found[use]} of `{use}`, but {ordering_record.PATH.name} has {recorded[use]}"
+        for use in sorted(recorded | found)
+        if found[use] != recorded[use]
+    ]
+    faults += [
+        f"accesses a flag with {opcode}, which the compiler may cache or drop"
+        for opcode in sorted(kernel.accesses_in("load_relaxed", "store_relaxed"))
+        if not re.search("volatile|relaxed.sys", opcode)
+    ]
+
+    budgets = [budget for pattern, budget in BUDGETS.items() if re.fullmatch(pattern, name)]
+    assert len(budgets) == 1, f"{name} needs one entry in BUDGETS"
+    registers, stack_bytes = budgets[0]
+    if kernel.registers > registers:
+        faults.append(f"uses {kernel.registers} registers, and may use {registers}")
+    if kernel.stack_bytes > stack_bytes:
+        faults.append(f"uses {kernel.stack_bytes} bytes of local memory, and may use {stack_bytes}")
+    return [f"{name} {fault}" for fault in faults]
+
+
+@pytest.mark.parametrize("program", PROGRAMS)
+def test_no_kernel_traps_loses_its_ordering_or_exceeds_its_budget(program: str) -> None:
+    kernels = compile_program(program)
+    assert kernels.keys() == set(PROGRAMS[program])
+    faults = [f for name, one in kernels.items() for f in faults_in(f"{program}/{name}", one)]
+    assert not faults, "\n".join(faults)
+
+
+def test_every_program_is_read() -> None:
+    assert {path.stem for path in compiler.source_folder().glob("kernels/*.cu")} == set(PROGRAMS)
+
+
+# The kernel, a file, the right and the wrong text in it, and the fault that must be found.
+MUTANTS = {
+    "a scatter that traps": (
+        "throughput/scatter",
+        "throughput/scatter.cuh",
+        "if (!handshake.wait(kRings, awaited)) return false;",
+        "if (!handshake.wait(kRings, awaited)) __trap();",
+        "can trap in Scatter::work",
+    ),
+    "no fence before a block counts as finished": (
+        "throughput/scatter",
+        "throughput/move.cuh",
+        "      fence_system();",
+        "",
+        "has 1 of `move: fence.acq_rel.sys`",
+    ),
+    "a fence of too small a scope": (
+        "low_latency/mask",
+        "low_latency/mask.cuh",
+        "fence_system();",
+        "fence_block();",
+        "has 0 of `start_generation: fence.acq_rel.sys`",
+    ),
+    "no call of a function that fences": (
+        "rdma/mask",
+        "rdma/mask.cuh",
+        "});\n  net.release(true);",
+        "});",
+        "has 2 of `Net::release: transport::fence`",
+    ),
+    "a wrapper of too small a scope": (
+        "low_latency/mask",
+        "common/ptx.cuh",
+        "st.release.sys",
+        "st.release.gpu",
+        "has 0 of `mask: st.release.sys.global.u64`",
+    ),
+    "a flag that is polled with plain loads": (
+        "low_latency/mask",
+        "common/ptx.cuh",
+        "return *static_cast<const volatile T*>(word);",
+        "return *word;",
+        "accesses a flag with ld.",
+    ),
+    "an array in local memory": (
+        "throughput/layout_int32",
+        "throughput/layout.cuh",
+        "ranks |= 1u << static_cast<u32>(expert) / experts_per_rank;",
+        "volatile u32 bits[32]; bits[expert % 32] = 1; ranks |= bits[slot % 32];",
+        "128 bytes of local memory",
+    ),
+    "too many loads in flight": (
+        "throughput/plan",
+        "throughput/router.cuh",
+        "kBatch = 16",
+        "kBatch = 96",
+        "registers, and may use 80",
+    ),
+}
+
+
+@pytest.mark.parametrize("mutant", MUTANTS)
+def test_a_mutant_is_caught(mutant: str, tmp_path: Path) -> None:
+    name, file, right, wrong, fault = MUTANTS[mutant]
+    program, kernel = name.split("/")
+    csrc = shutil.copytree(compiler.source_folder(), tmp_path / "csrc")
+    mutated, main = csrc / "kernels" / file, csrc / "kernels" / f"{program}.cu"
+    assert mutated.read_text().count(right) == 1
+    mutated.write_text(mutated.read_text().replace(right, wrong))
+    # The other entry points would only take time to compile.
+    main.write_text(re.sub(rf"(?m)^KERNEL\((?!{kernel},).*", "", main.read_text()))
+    assert fault in "\n".join(faults_in(name, compile_program(program, csrc)[kernel]))
