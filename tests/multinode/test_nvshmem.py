@@ -42,6 +42,14 @@ def test_a_failure_to_link_is_explained(tmp_path, monkeypatch):
         build._link(90, tmp_path / "absent.a", b"no cubin")
 
 
+@pytest.mark.parametrize("missing", ["cccl", "cudart"])
+def test_missing_headers_are_named(monkeypatch, missing):
+    folders = {"cccl": "found", "cudart": "found", missing: None}
+    monkeypatch.setattr("cuda.pathfinder.find_nvidia_header_directory", folders.get)
+    with raises_promptly(BackendUnavailable, f"CUDA's {missing} headers", "pip install"):
+        build.cubin_for(90)
+
+
 def test_the_attributes_are_laid_out_as_in_nvshmems_headers():
     """The real library fills them in. Only the call that would start NVSHMEM is replaced."""
     nvshmem, given = Library(), []

@@ -1,6 +1,5 @@
 """Compiles the kernels against NVSHMEM's headers, and links them with its device library."""
 
-import importlib.util
 from functools import partial
 from pathlib import Path
 
@@ -31,16 +30,16 @@ def cubin_for(architecture: int) -> bytes:
 
 
 def _cuda_headers() -> list[Path]:
-    """NVSHMEM's headers include those of the CUDA runtime, and libcu++, which CuPy bundles."""
+    """NVSHMEM's headers include libcu++, which is part of CCCL, and the CUDA runtime's."""
     from cuda import pathfinder
 
-    runtime = pathfinder.find_nvidia_header_directory("cudart")
-    cupy = importlib.util.find_spec("cupy")
-    if runtime is None or cupy is None or cupy.origin is None:
+    found = {name: pathfinder.find_nvidia_header_directory(name) for name in ("cccl", "cudart")}
+    if missing := [name for name, folder in found.items() if folder is None]:
         raise BackendUnavailable(
-            f"CUDA's runtime headers are not found. {compiler.how_to_install()}"
+            f"a group that spans nodes needs CUDA's {' and '.join(missing)} headers. "
+            + compiler.how_to_install()
         )
-    return [Path(cupy.origin).parent / "_core/include/cupy/_cccl/libcudacxx", Path(runtime)]
+    return [Path(folder) for folder in found.values()]
 
 
 def _link(architecture: int, archive: Path, cubin: bytes) -> bytes:
