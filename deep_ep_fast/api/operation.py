@@ -45,7 +45,8 @@ from .streams import OnCommStream, dependency_on, is_capturing
 logger = logging.getLogger("deep_ep_fast")
 
 _MAX_PREPARED = 1024
-_ENTERED, _LAUNCHED, _FINISHED = map(int, (State.ENTERED, State.LAUNCHED, State.FINISHED))
+_ENTERED, _LAUNCHED = int(State.ENTERED), int(State.LAUNCHED)
+_FINISHED, _RAISED = int(State.FINISHED), int(State.RAISED)
 
 
 @dataclass(slots=True)
@@ -89,7 +90,10 @@ class Operation:
     ) -> None:
         self._session, self._policy, self._name = session, policy, name
         self._syncs, self._is_low_latency = syncs, is_low_latency
-        caller = sys._getframe(1).f_back or sys._getframe(1)
+        try:
+            caller = sys._getframe(2)
+        except ValueError:  # The method is a thread's whole job, or an exit handler.
+            caller = sys._getframe(1)
         self._site_key = id(caller.f_code), caller.f_lasti
         self.event = EventOverlap()
 
@@ -110,7 +114,7 @@ class Operation:
         return self
 
     def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> None:
-        session, state = self._session, int(State.RAISED)
+        session, state = self._session, _RAISED
         try:
             try:
                 if error is not None and self._name is not None:

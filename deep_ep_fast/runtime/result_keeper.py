@@ -8,10 +8,10 @@ until the caller has dropped it, and a call comes that runs behind the caller's 
 
 import itertools
 import math
-import sys
 import weakref
 from collections.abc import Iterable
 from dataclasses import dataclass
+from sys import getrefcount
 
 import torch
 from torch import Tensor
@@ -31,6 +31,7 @@ _keepers: "weakref.WeakSet[ResultKeeper]" = weakref.WeakSet()
 
 @dataclass(slots=True)
 class _Held:
+    key: int  # Torch's pointer to the storage.
     storage: torch.UntypedStorage
     address: int
     stream: StreamId  # The caller's.
@@ -51,7 +52,7 @@ class _Held:
 def position_in(stream: StreamId) -> Position:
     """For an event that is about to be recorded there."""
     for keeper in list(_keepers):
-        for _, held in keeper.unused():
+        for held in keeper.unused():
             held.dropped_at = min(held.dropped_at, next(_clock))
     return stream, next(_clock)
 
@@ -63,7 +64,7 @@ def present_position(stream: StreamId) -> Position:
 
 class ResultKeeper:
     def __init__(self) -> None:
-        self.held: dict[int, _Held] = {}  # By torch's pointer to the storage, oldest first.
+        self.held: dict[int, _Held] = {}  # By their keys, oldest first.
         _keepers.add(self)
 
     def keep(
@@ -71,8 +72,10 @@ class ResultKeeper:
     ) -> None:
         held = self.held
         for tensor in tensors:
-            if tensor is not None and (storage := tensor.untyped_storage())._cdata not in held:
-                held[storage._cdata] = _Held(storage, storage.data_ptr(), stream, owner)
+            if tensor is not None:
+                storage = tensor.untyped_storage()
+                if (key := storage._cdata) not in held:
+                    held[key] = _Held(key, storage, storage.data_ptr(), stream, owner)
 
     def others(self, values: Iterable[object], stream: StreamId) -> list[Tensor]:
         """The dense tensors among these that are not kept for that stream."""
@@ -86,20 +89,21 @@ class ResultKeeper:
             )
         ]
 
-    def unused(self) -> list[tuple[int, _Held]]:
+    def unused(self) -> list[_Held]:
         """Those that the caller has dropped, or has freed by resizing their storage to 0."""
-        # Python's two references are ours and the argument.
+        # Python's two references are ours and the argument. That test is the cheaper, and in newer
+        # versions of torch a live tensor fails it too.
         return [
-            (key, held)
-            for key, held in list(self.held.items())
-            if (torch_calls.use_count(key) == 1 and sys.getrefcount(held.storage) == 2)
+            held
+            for held in list(self.held.values())
+            if (getrefcount(held.storage) == 2 and torch_calls.use_count(held.key) == 1)
             or held.storage.data_ptr() != held.address
         ]
 
     def release(self, position: Position, current: StreamId) -> None:
         """Before a call allocates. It runs on the `current` stream, behind `position`."""
         stream, time = position
-        for key, held in self.unused():
+        for held in self.unused():
             # All our kernels run in order, but only the owner's calls order its other work.
             if held.stream != stream or held.dropped_at > time or held.owner not in (None, current):
                 may_stay = held.stream == stream and held.storage.data_ptr() == held.address
@@ -107,7 +111,7 @@ class ResultKeeper:
                     held.was_passed_over = True  # The next call's event may lie behind the drop.
                     continue
                 held.leave_to_torch(current)
-            del self.held[key]
+            del self.held[held.key]
         while len(self.held) > _MOST_HELD:
             self.held.pop(next(iter(self.held))).leave_to_torch(current)
 

@@ -1,5 +1,6 @@
 """Each call launches its kernels, on the right stream, and is prepared only once. Needs no GPU."""
 
+import _thread
 from unittest import mock
 
 import pytest
@@ -8,6 +9,7 @@ import torch
 import deep_ep_fast as ep
 import stub_cuda
 from deep_ep_fast.api import arguments
+from faults import eventually
 from support import Batch, Ops, assert_same, on_ranks, raises_promptly, variables
 
 pytestmark = pytest.mark.busy
@@ -158,6 +160,13 @@ def test_a_call_runs_the_same_torch_ops_whatever_came_before(stub):  # Automodel
             buffer.dispatch(**routing)
         runs.append(ops.seen)
     assert runs == [runs[0]] * 4
+
+
+@on_ranks(2)
+def test_a_call_needs_no_python_caller(stub):
+    buffer = stub_cuda.Buffer(stub.group)
+    _thread.start_new_thread(buffer.dispatch, (), Batch(stub).routing(buffer))
+    eventually(lambda: buffer.stats()["calls"] == {"dispatch": 1})
 
 
 @on_ranks(2)
