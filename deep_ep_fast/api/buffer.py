@@ -207,7 +207,7 @@ class Buffer(LowLatencyMode):
                     self._check_group(routes.layout.topology)
                     checks.dispatched(x, routes.num_tokens)
                     _prepare(operation, CACHED_DISPATCH, (first, scales, None, None), config)
-                result = operation.run(Request(first, scales, None, None, operation.adopt(routes)))
+                result = operation.run(Request(first, scales, None, None, routes))
             rows: Any = result.rows if scales is None else result[:2]
             return rows, None, None, None, None, operation.event
 
@@ -285,8 +285,7 @@ class Buffer(LowLatencyMode):
                 checks.combined(x, routes.num_rows, biases, routes.num_tokens)
                 checks.weights(topk_weights, (routes.num_rows, "top-k"))
                 _prepare(operation, COMBINE, (x, None, None, topk_weights), config)
-            request = Request(x, None, None, topk_weights, operation.adopt(routes), biases)
-            result = operation.run(request)
+            result = operation.run(Request(x, None, None, topk_weights, routes, biases))
         return result.rows, result.topk_weights, operation.event
 
     internode_dispatch = dispatch

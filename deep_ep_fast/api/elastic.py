@@ -248,7 +248,6 @@ class ElasticBuffer(BufferBase):
                     checks.dispatched(x, num_tokens)
                 checks.weights(topk_weights, (num_tokens, form.topk))
                 self._prepare(operation, name, sent, form, num_sms, RowStyle(*map(bool, style)))
-            routes = routes and operation.adopt(routes)
             stats = NO_STATS if counted is None else CallerStats(counted)
             result = operation.run(Request(*sent, routes, (), stats, max_tokens))
         if handle is None:
@@ -326,8 +325,7 @@ class ElasticBuffer(BufferBase):
                 checks.weights(topk_weights, (num_rows, *slots))
                 sent = x, None, None, topk_weights
                 self._prepare(operation, sums, sent, form, num_sms, RowStyle())
-            request = Request(x, None, None, topk_weights, operation.adopt(routes), biases)
-            result = operation.run(request)
+            result = operation.run(Request(x, None, None, topk_weights, routes, biases))
         return result.rows, result.topk_weights, operation.event
 
     def barrier(

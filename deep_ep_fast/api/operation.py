@@ -15,9 +15,6 @@ from torch import Tensor
 
 from deep_ep_reference import (
     CACHED_ELASTIC_DISPATCH,
-    LOW_LATENCY_BARRIER,
-    LOW_LATENCY_COMBINE,
-    LOW_LATENCY_DISPATCH,
     ArgumentError,
     BackendUnavailable,
     Call,
@@ -28,6 +25,7 @@ from deep_ep_reference import (
     Signature,
     validation,
 )
+from deep_ep_reference.interface import LOW_LATENCY_OPERATIONS
 
 from ..cuda import torch_calls
 from ..cuda._native import CudaError
@@ -48,7 +46,6 @@ from .streams import OnCommStream, dependency_on, tensors_of
 logger = logging.getLogger("deep_ep_fast")
 
 _MAX_PREPARED = 1024
-_LOW_LATENCY = {LOW_LATENCY_DISPATCH, LOW_LATENCY_COMBINE, LOW_LATENCY_BARRIER}
 _ENTERED, _LAUNCHED = int(State.ENTERED), int(State.LAUNCHED)
 _FINISHED, _RAISED = int(State.FINISHED), int(State.RAISED)
 
@@ -85,7 +82,7 @@ class Operation:
 
     def __init__(self, buffer: BufferBase, name: str | None, syncs: bool = False) -> None:
         self._buffer, self._session, self._policy = buffer, buffer._session, buffer._policy
-        self._name, self._syncs, self._is_low_latency = name, syncs, name in _LOW_LATENCY
+        self._name, self._syncs, self._is_low_latency = name, syncs, name in LOW_LATENCY_OPERATIONS
         try:
             caller = sys._getframe(2)
         except ValueError:  # The method is a thread's whole job, or an exit handler.
@@ -207,11 +204,16 @@ class Operation:
         self.prepared.most_rows = self._num_rows
 
     def run(self, given: Request) -> Result:
-        session, request = self._session, given
+        session, request, routes = self._session, given, given.routes
         prepared: Prepared = self.prepared
         if prepared.copies:
             request = dense_request(given)
             prepared.copies = request is not given
+        if type(routes) is Routes:  # A handle's, which may come from another device or stream.
+            if self.device is not None and routes.sent.device != self.device:
+                request = request._replace(routes=routes.to(self.device))
+            elif routes.stream != self.stream and self.stream is not None:
+                torch_calls.record_stream((routes.sent, routes.received), self.stream)
         if prepared.takes_recv_slot:
             session.hooks.check_room()
         call = prepared.call
@@ -249,14 +251,6 @@ class Operation:
         call = self._bare_call(self._policy.label(self._backend.name))
         self._begin(self._session.flight_recorder.site(call.signature), -1)
         self._backend.announce(call, None)
-
-    def adopt(self, routes: Routes) -> Routes:
-        """A handle's routes, where this call can use them."""
-        if self.device is not None and routes.sent.device != self.device:
-            return routes.to(self.device)
-        if routes.stream != self.stream and self.stream is not None:
-            torch_calls.record_stream((routes.sent, routes.received), self.stream)
-        return routes
 
     def _begin(self, site: KnownSite, num_tokens: int) -> None:
         """Enters the call in the flight recorder, and gives its kernels their tag."""

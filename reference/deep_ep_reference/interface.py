@@ -17,7 +17,7 @@ from .plan import ElasticPlan, Plan
 
 LOW_LATENCY_DISPATCH, LOW_LATENCY_COMBINE = "low_latency_dispatch", "low_latency_combine"
 LOW_LATENCY_BARRIER = "clean_low_latency_buffer"
-_LOW_LATENCY = (LOW_LATENCY_DISPATCH, LOW_LATENCY_COMBINE, LOW_LATENCY_BARRIER)
+LOW_LATENCY_OPERATIONS = {LOW_LATENCY_DISPATCH, LOW_LATENCY_COMBINE, LOW_LATENCY_BARRIER}
 COMPACT_DISPATCH, EXPANDED_DISPATCH = "elastic dispatch", "expanded dispatch"
 CACHED_ELASTIC_DISPATCH, BARRIER = "cached elastic dispatch", "barrier"
 
@@ -111,7 +111,7 @@ class Call(NamedTuple):
     @property
     def is_low_latency(self) -> bool:
         """Whether this is a call of low-latency mode, which alone leaves out masked ranks."""
-        return self.signature.operation in _LOW_LATENCY
+        return self.signature.operation in LOW_LATENCY_OPERATIONS
 
 
 class Layout(NamedTuple):
