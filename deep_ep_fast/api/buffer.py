@@ -90,9 +90,7 @@ class Buffer(LowLatencyMode):
         self.group = comm if group is None else group
         self.low_latency_mode, self.explicitly_destroy = low_latency_mode, explicitly_destroy
         self.enable_shrink = enable_shrink
-        options = Options(
-            backend, timeout, startup_timeout, on_timeout, node_id, bool(enable_shrink)
-        )
+        options = Options(backend, timeout, startup_timeout, on_timeout, node_id, enable_shrink)
         self._join(group, options, read_sizes, comm)
         self._scratch: dict[bool, Tensor] = {}
         if (allow_mnnvl or use_fabric) and len(self._topology.nodes) > 1 and self.rank == 0:
@@ -131,7 +129,7 @@ class Buffer(LowLatencyMode):
             CapacityError: Too many tokens, slots or experts.
         """
         with Operation(self, None) as operation:
-            operation.start(topk_idx, async_finish, previous_event, allocate_on_comm_stream)
+            operation.start(topk_idx, async_finish, allocate_on_comm_stream, previous_event)
             num_tokens = length(topk_idx)
             key = kinds(num_tokens, topk_idx), num_experts
             if checks := operation.checks_for(key, num_tokens, (topk_idx,)):
@@ -194,7 +192,7 @@ class Buffer(LowLatencyMode):
         first, scales = arguments.split(x)
         if handle is not None:
             with Operation(self, CACHED_DISPATCH) as operation:
-                operation.start(first, async_finish, previous_event, allocate_on_comm_stream)
+                operation.start(first, async_finish, allocate_on_comm_stream, previous_event)
                 if topk_idx is not None or topk_weights is not None:
                     raise ArgumentError(
                         "with a handle only rows travel. Omit topk_idx and topk_weights."
@@ -213,7 +211,7 @@ class Buffer(LowLatencyMode):
 
         syncs = not _is_positive(num_worst_tokens)
         with Operation(self, DISPATCH, syncs) as operation:
-            operation.start(first, async_finish, previous_event, allocate_on_comm_stream)
+            operation.start(first, async_finish, allocate_on_comm_stream, previous_event)
             alignment = whole_number("expert_alignment", expert_alignment, 1)
             fixed_rows = whole_number("num_worst_tokens", num_worst_tokens, 0, _MAX_FIXED_ROWS)
             in_rank, per_expert, num_tokens = is_token_in_rank, num_tokens_per_expert, length(first)
@@ -274,7 +272,7 @@ class Buffer(LowLatencyMode):
             PeerTimeout: Some rank has not taken part in time.
         """
         with Operation(self, COMBINE) as operation:
-            operation.start(x, async_finish, previous_event, allocate_on_comm_stream)
+            operation.start(x, async_finish, allocate_on_comm_stream, previous_event)
             arguments.check_handle(handle, Handle, "dispatch")
             routes, biases = handle._routes, arguments.biases_in(bias)
             tensors = kinds(routes.num_rows, x, topk_weights)

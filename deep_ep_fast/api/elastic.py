@@ -133,12 +133,10 @@ class ElasticBuffer(BufferBase):
         node, index = self._topology.places[self.rank]
         nodes = self._topology.nodes
         self.num_rdma_ranks, self.num_nvlink_ranks = len(nodes), len(nodes[node])
-        self.num_scaleout_ranks, self.num_scaleup_ranks = (
-            self.get_physical_domain_size() if allow_hybrid_mode else (1, self.num_ranks)
-        )
-        self.scaleout_rank_idx, self.scaleup_rank_idx = (
-            (node, index) if allow_hybrid_mode else (0, self.rank)
-        )
+        if not allow_hybrid_mode:  # All ranks then count as one node.
+            nodes, node, index = (tuple(range(self.num_ranks)),), 0, self.rank
+        self.num_scaleout_ranks, self.num_scaleup_ranks = len(nodes), len(nodes[node])
+        self.scaleout_rank_idx, self.scaleup_rank_idx = node, index
 
     # ---- Operations
 
@@ -212,13 +210,8 @@ class ElasticBuffer(BufferBase):
         name = EXPANDED_DISPATCH if do_expand else COMPACT_DISPATCH
         name = name if handle is None else CACHED_ELASTIC_DISPATCH
         with Operation(self, name, syncs) as operation:
-            operation.start(
-                first,
-                async_with_compute_stream,
-                previous_event,
-                allocate_on_comm_stream,
-                previous_event_before_epilogue,
-            )
+            events = previous_event, previous_event_before_epilogue
+            operation.start(first, async_with_compute_stream, allocate_on_comm_stream, *events)
             counted, routes, max_tokens = None, None, 0
             if handle is None:
                 counted, num_tokens = cumulative_local_expert_recv_stats, length(first)
@@ -298,26 +291,15 @@ class ElasticBuffer(BufferBase):
             PeerTimeout: Some rank has not taken part in time.
         """
         with Operation(self, _COMBINE) as operation:
-            operation.start(
-                x,
-                async_with_compute_stream,
-                previous_event,
-                allocate_on_comm_stream,
-                previous_event_before_epilogue,
-            )
+            events = previous_event, previous_event_before_epilogue
+            operation.start(x, async_with_compute_stream, allocate_on_comm_stream, *events)
             arguments.check_handle(handle, EPHandle, _MAKER)
             routes, biases = handle._routes, arguments.biases_in(bias)
             num_sms, sums = num_sms or handle._asked_sms, self._sums(routes)
             tensors = kinds(routes.num_rows, x, topk_weights)
             bias_kinds = biases and kinds(routes.num_tokens, *biases)
-            key = (
-                tensors,
-                bias_kinds,
-                routes.layout,
-                sums,
-                num_sms,
-                self.prefer_overlap_with_compute,
-            )
+            options = sums, num_sms, self.prefer_overlap_with_compute
+            key = tensors, bias_kinds, routes.layout, options
             if checks := operation.checks_for(key, 0, (x, topk_weights, *biases)):
                 form, num_rows = self._form_of(routes), routes.num_rows
                 checks.combined(x, num_rows, biases, routes.num_tokens)

@@ -136,8 +136,8 @@ class Operation:
         self,
         first: object,
         is_async: object = False,
-        previous_event: object = None,
         allocates_on_comm: object = False,
+        previous_event: object = None,
         before_results: object = None,
     ) -> None:
         """Choose the backend and the stream by the call's first tensor, or by a device."""
