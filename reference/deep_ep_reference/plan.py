@@ -58,10 +58,7 @@ class Plan:
 
     def to(self, device: torch.device) -> "Plan":
         """The same plan with its tensors on `device`: this object if they are there already."""
-        if self.stamp.device == device:
-            return self
-        send_index, rank_prefix, stamp = (tensor.to(device) for tensor in self.tensors)
-        return replace(self, send_index=send_index, rank_prefix=rank_prefix, stamp=stamp)
+        return self if self.stamp.device == device else replace(self, **_parts_on(device, self))
 
 
 class ElasticForm(NamedTuple):
@@ -136,8 +133,9 @@ class ElasticPlan:
 
     def to(self, device: torch.device) -> "ElasticPlan":
         """The same plan with its tensors on `device`: this object if they are there already."""
-        if self.slots.device == device:
-            return self
-        parts = {name: part for name, part in vars(self).items() if isinstance(part, Tensor | Plan)}
-        moved: dict[str, Any] = {name: part.to(device) for name, part in parts.items()}
-        return replace(self, **moved)
+        return self if self.slots.device == device else replace(self, **_parts_on(device, self))
+
+
+def _parts_on(device: torch.device, plan: Plan | ElasticPlan) -> dict[str, Any]:
+    fields = vars(plan).items()
+    return {name: part.to(device) for name, part in fields if isinstance(part, Tensor | Plan)}
