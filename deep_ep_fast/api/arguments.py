@@ -195,20 +195,14 @@ def describe(name: str, checked: Sequence[Any], num_experts: int) -> tuple[Signa
     """
     rows, scales, ids, weights = types = list(field_types(checked))
     assert rows is not None
-    types[3] = weights and weights._replace(dtype=torch.float32)
-    slots = ids or weights
-    signature = Signature(
-        name,
-        "",
-        rows.shape[0],
-        rows.dtype,
-        0 if scales is None else math.prod(scales.shape),
-        scales and scales.dtype,
-        0 if slots is None else math.prod(slots.shape),
-        ids and ids.dtype,
-        weights and torch.float32,
-        num_experts,
-    )
+    signature = Signature(name, "", rows.shape[0], rows.dtype, num_experts=num_experts)
+    if scales is not None:
+        signature = signature._replace(num_scales=math.prod(scales.shape), scale_type=scales.dtype)
+    if weights is not None:
+        types[3] = weights._replace(dtype=torch.float32)
+        signature = signature._replace(topk=math.prod(weights.shape), weight_type=torch.float32)
+    if ids is not None:
+        signature = signature._replace(topk=ids.shape[0], index_type=ids.dtype)
     return signature, Form(types)
 
 
