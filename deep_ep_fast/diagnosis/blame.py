@@ -86,9 +86,9 @@ def _cause_of(wait: Wait, info: RankInfo, own: Wait | None) -> tuple[Cause, Entr
     if snapshot is None or info.is_silent:
         return Cause.SILENT, last
 
-    has_sent = wait.epoch != 0 and snapshot.sent.get(wait.protocol, 0) >= wait.epoch
+    has_sent = snapshot.has_sent(wait)
     if own is not None and (own.protocol, own.epoch) == (wait.protocol, wait.epoch):
-        has_sent = wait.epoch != 0 and own.phase >= wait.phase and has_sent
+        has_sent &= own.phase >= wait.phase
     if has_sent:
         return Cause.DATA_LOST, None
     if own is not None:

@@ -13,7 +13,7 @@ from deep_ep_reference.waiting import Overdue, within
 
 from . import dump_format
 from .dump_format import HEAD, HEARTBEAT, HEARTBEAT_OFFSET, IDENTITIES_OFFSET, STATUS, unframed
-from .records import Group, Identity, RankSnapshot, State
+from .records import Group, Identity, RankSnapshot
 from .typed_json import convert
 
 _LARGEST_FILE = 8 << 20  # Holds the identities of 512 ranks whose dumps have the longest paths.
@@ -93,10 +93,9 @@ def _parse(data: bytes) -> Dump:
         raise ValueError("its head has other fields than a group and an identity")
     (heartbeat,) = HEARTBEAT.unpack_from(data, HEARTBEAT_OFFSET)
     group = convert(head["group"], Group)
-    states = dict(convert(status.pop("states", []), list[tuple[int, State]]))
     _check_times([heartbeat], heartbeat, 0)
     snapshot = convert({"time": heartbeat, **status, "identity": head["identity"]}, RankSnapshot)
-    snapshot.entries = dump_format.entries_in(data, states)
+    snapshot.entries = dump_format.entries_in(data, dict(snapshot.states))
 
     # No checksum covers the heartbeat or the calls, so their times must fit that of the status.
     times = [heartbeat, *(entry.time for entry in snapshot.entries)]
@@ -125,8 +124,7 @@ def _object_in(text: bytes) -> dict[str, Any]:
 
 @lru_cache(maxsize=4)  # All dumps of a group hold the same list.
 def _identities_in(text: bytes) -> list[Identity]:
-    identities: list[Identity] = convert(json.loads(text), list[Identity])
-    return identities
+    return convert(json.loads(text), list[Identity])
 
 
 def _check_times(times: list[float], near: float, seconds: float) -> None:

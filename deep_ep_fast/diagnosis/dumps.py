@@ -5,6 +5,7 @@ import os
 import re
 import time
 import uuid
+from functools import cache
 from pathlib import Path
 
 from deep_ep_reference.waiting import wait_until
@@ -13,7 +14,7 @@ from .. import settings
 from ..cuda import _native
 from . import dump_format
 from .dump_format import HEARTBEAT, HEARTBEAT_OFFSET, IDENTITIES_OFFSET, RING_OFFSET, framed
-from .records import Group, Identity, RankSnapshot, State
+from .records import Group, Identity, RankSnapshot
 
 logger = logging.getLogger("deep_ep_fast")
 
@@ -22,8 +23,6 @@ ASLEEP_OFFSET = IDENTITIES_OFFSET
 
 _CREATE_SECONDS = 1.0
 _WRITE_SECONDS = 0.5
-
-_unwritable: set[Path] = set()
 
 
 def folder() -> Path:
@@ -59,9 +58,9 @@ class DumpFile:
         error = os.fsdecode(self._writer.error())
         self.path = None if error else path
         if error:
-            _warn_once(place, "No record of calls is kept", error)
+            _warn_once("No record of calls is kept", error)
         elif not is_prompt:
-            _warn_once(place, "The record of calls may be missing", f"{place} does not answer")
+            _warn_once("The record of calls may be missing", f"{place} does not answer")
 
     def heartbeat(self) -> None:
         """Records the time, so that the dump shows until when the process ran."""
@@ -70,13 +69,11 @@ class DumpFile:
 
     def write_head(self, group: Group, identity: Identity) -> None:
         self._write(dump_format.HEAD, {"group": group, "identity": identity._replace(dump=None)})
-        self.wake()
 
-    def write_status(self, snapshot: RankSnapshot, states: dict[int, State]) -> None:
+    def write_status(self, snapshot: RankSnapshot) -> None:
         """Waits briefly for a new failure or ending to reach the file: the process may end next."""
         fields = {name: value for name, value in vars(snapshot).items() if name != "identity"}
-        self._write(dump_format.STATUS, fields | {"entries": [], "states": list(states.items())})
-        self.heartbeat()
+        self._write(dump_format.STATUS, fields | {"entries": []})
         outcome = (snapshot.failure, snapshot.report, snapshot.ending)
         if outcome != self._outcome:
             self._outcome = outcome
@@ -96,6 +93,7 @@ class DumpFile:
         data = framed(value)
         if len(data) <= section.stop - section.start:
             self.memory[section.start : section.start + len(data)] = data
+        self.heartbeat()
 
     def _await(self, ticket: int, seconds: float) -> bool:
         """Whether the write with that ticket ends in time. A hung file system is awaited once."""
@@ -113,11 +111,7 @@ def _absolute(place: Path) -> Path:
         return Path("/proc/self/cwd", place)
 
 
-def _warn_once(place: Path, consequence: str, cause: str) -> None:
-    if place not in _unwritable:
-        _unwritable.add(place)
-        logger.warning(
-            "%s for `deep-ep-fast explain` (%s). "
-            "Set DEEP_EP_FAST_DUMP_DIR to a folder that can be written.",
-            *(consequence, cause),
-        )
+@cache
+def _warn_once(consequence: str, cause: str) -> None:
+    remedy = "Set DEEP_EP_FAST_DUMP_DIR to a folder that can be written."
+    logger.warning("%s for `deep-ep-fast explain` (%s). %s", consequence, cause, remedy)

@@ -66,7 +66,8 @@ class Monitor:
         self, group: dist.ProcessGroup, peers: StoreGroup, identities: list[Identity]
     ) -> None:
         """Starts to answer the peers' requests for snapshots."""
-        self.rank_state.set_identities(identities)
+        self.rank_state.identities = dict(enumerate(identities))
+        self.rank_state.file.write_identities(identities)
         self.rebuild_guard = RebuildGuard(self.rank_state, group, peers)
         self._rpc = StoreRpc(peers, self._snapshot)
 

@@ -43,7 +43,7 @@ def _dumps_in(place: Path, notes: list[str]) -> Iterator[Path]:
     if os.path.lexists(place) and not os.path.isdir(place):
         yield place
         return
-    folders = [place]
+    folders = [place]  # Before Python 3.12, `os.walk` overflows the stack in a deep tree.
     while folders:
         folder = folders.pop()
         try:

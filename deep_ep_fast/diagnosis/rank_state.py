@@ -3,6 +3,7 @@
 import time
 from collections import deque
 from contextlib import suppress
+from dataclasses import replace
 from typing import Protocol
 
 import torch.distributed as dist
@@ -13,7 +14,7 @@ from deep_ep_reference.validation import first_line
 from . import processes
 from .dumps import DumpFile
 from .flight_recorder import FlightRecorder
-from .records import GpuProgress, Group, Identity, RankSnapshot, Site, State, Wait
+from .records import GpuProgress, Group, Identity, RankSnapshot, Site, Wait
 
 _LONGEST_FAILURE, _LONGEST_REPORT = 400, 6000
 
@@ -54,10 +55,6 @@ class RankState:
         self.group = self.group._replace(token=rendezvous.rpartition("/")[2])
         self.file.write_head(self.group, self.identity)
 
-    def set_identities(self, identities: list[Identity]) -> None:
-        self.identities = dict(enumerate(identities))
-        self.file.write_identities(identities)
-
     def wait(self) -> Wait | None:
         """The current wait: a kernel's, unless that has failed and the host is in a new wait."""
         host, kernels = self.progress.wait, self.kernel_status
@@ -69,29 +66,28 @@ class RankState:
         place, number = (entries[-1].site.place, entries[-1].number) if entries else ("?", 1)
         return Wait(Site(host.operation, place), number, host.awaited, host.seconds)
 
-    def snapshot(self) -> RankSnapshot:
-        snapshot, states = self._status(has_stack=True)
-        snapshot.entries = self.flight_recorder.entries(states)
+    def snapshot(self, has_stack: bool = True) -> RankSnapshot:
+        snapshot = self._status(has_stack)
+        snapshot.entries = self.flight_recorder.entries(dict(snapshot.states))
         return snapshot
 
     def save(self, has_stack: bool) -> None:
-        self.file.write_status(*self._status(has_stack))
+        self.file.write_status(self._status(has_stack))
 
     def save_ending(self, ending: str, error: BaseException | None) -> RankSnapshot:
-        snapshot, states = self._status(has_stack=False)
-        snapshot.ending = ending
+        snapshot = replace(self.snapshot(has_stack=False), ending=ending)
         if error is not None:
             snapshot.ending += f" after {_describe_error(error)}"
             snapshot.stack = processes.stack_at(error)
-        self.file.write_status(snapshot, states)
-        snapshot.entries = self.flight_recorder.entries(states)
+        self.file.write_status(snapshot)
         return snapshot
 
-    def _status(self, has_stack: bool) -> tuple[RankSnapshot, dict[int, State]]:
+    def _status(self, has_stack: bool) -> RankSnapshot:
+        """A snapshot without the entries, which reach the dump by themselves."""
         kernels, failure = self.kernel_status, self.failure
         sent, states = GpuProgress({}, {}) if kernels is None else kernels.progress()
         snapshot = RankSnapshot(self.identity, time.time(), wait=self.wait(), sent=sent)
-        snapshot.masks = list(self.masks)
+        snapshot.masks, snapshot.states = list(self.masks), list(states.items())
         if has_stack:
             snapshot.stack = processes.stack_of(self.flight_recorder.thread)
         if failure is not None:
@@ -99,7 +95,7 @@ class RankState:
             # A one-line timeout has no report yet. `explain` can write a better one from the dumps.
             if not isinstance(failure, PeerTimeout) or "\n" in str(failure):
                 snapshot.report = f"{type(failure).__name__}: {failure}"[:_LONGEST_REPORT]
-        return snapshot, states
+        return snapshot
 
 
 def _describe_error(error: BaseException) -> str:

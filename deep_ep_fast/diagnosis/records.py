@@ -96,13 +96,19 @@ class RankSnapshot:
     ending: str = ""  # How it left the group, if it has.
     masks: list[str] = field(default_factory=list)  # A sentence for each recent masking of ranks.
     elsewhere: list[str] = field(default_factory=list)  # A sentence for each wait in another group.
+    # By call number, how far the GPU has come. Only dumps hold these apart from the entries.
+    states: list[tuple[int, State]] = field(default_factory=list)
 
     def abridged(self) -> "RankSnapshot":
         """What a peer's report can use. Of the calls, that is the last few and the oldest open."""
         kept = self.entries[-LISTED_CALLS:]
         if (oldest := self.first_open_call()) is not None and oldest not in kept:
             kept.insert(0, oldest)
-        return replace(self, entries=kept, report="")
+        return replace(self, entries=kept, report="", states=[])
+
+    def has_sent(self, wait: Wait) -> bool:
+        """Whether this rank's kernels have sent the data that a peer awaits in `wait`."""
+        return 0 < wait.epoch <= self.sent.get(wait.protocol, 0)
 
     def first_open_call(self) -> Entry | None:
         """The oldest call that has yet to send.

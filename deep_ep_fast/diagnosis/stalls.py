@@ -86,8 +86,7 @@ def _has_just_come(peer: RankSnapshot, own: RankSnapshot, wait: Wait) -> bool:
     """Whether the peer has done its part since the wait was recorded in `own`."""
     if has_failed(peer):
         return False
-    has_sent = 0 < wait.epoch <= peer.sent.get(wait.protocol, 0)
-    if has_sent and peer.wait is None and wait.seconds < _SURELY_LONG_SECONDS:
+    if peer.has_sent(wait) and peer.wait is None and wait.seconds < _SURELY_LONG_SECONDS:
         return True
     call = next((entry for entry in peer.entries if 0 < wait.number <= entry.number), None)
     return call is not None and call.time > own.time - _LONG_SECONDS
