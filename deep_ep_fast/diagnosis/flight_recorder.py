@@ -4,6 +4,7 @@ import contextlib
 import os
 import sys
 import time
+from collections.abc import Iterator
 from threading import get_ident
 from types import CodeType, FrameType
 
@@ -24,10 +25,10 @@ _UNKNOWN = Site("a call", "an unknown place")
 
 
 class KnownSite:
-    __slots__ = ("code", "index", "packed", "site")
+    __slots__ = ("code", "index", "packed")
 
     def __init__(self, index: int, site: Site, code: CodeType) -> None:
-        self.index, self.site, self.packed = index, site, pack_site(site)
+        self.index, self.packed = index, pack_site(site)
         self.code = code  # Keeps the object alive, since its id is part of a cache key.
 
 
@@ -66,6 +67,17 @@ class FlightRecorder:
         self._memory[_OFFSETS[number % NUM_ENTRIES] + STATE_OFFSET] = state
         if self._memory[ASLEEP_OFFSET]:
             self._wake()
+
+    @contextlib.contextmanager
+    def recording(self, operation: str) -> Iterator[None]:
+        """For a call without tokens, such as start-up. Dispatch and combine use `write`."""
+        number, state = self.count + 1, State.RAISED
+        self.write(number, self.site(Signature(operation, "")), -1, State.ENTERED)
+        try:
+            yield
+            state = State.FINISHED
+        finally:
+            self.set_state(number, state)
 
     def entries(self, states: dict[int, State]) -> list[Entry]:
         return entries_in(self._memory, states)

@@ -32,13 +32,17 @@ class RebuildGuard:
         self._rank_state, self._group, self._peers = rank_state, weakref.ref(group), peers
         self._first_collectives = _collectives_of(group)
         self._refused: Rebuild | None = None
+        self._announced = ""  # The name of the last attempt.
         self._evidence: object = None
         self._since = 0.0
 
     def announce(self, attempt: StoreGroup, missing: list[int]) -> None:
         """Tells the missing ranks that this one has left the group, and waits in `attempt`."""
-        rebuild = Rebuild(attempt.rank, attempt.name, self._count_collectives())
-        store_rpc.announce_rebuild(attempt.store, self._peers.name, rebuild, missing)
+        is_lowest = set(range(attempt.rank)) <= set(missing)  # One rank announces for all, once.
+        if is_lowest and attempt.name != self._announced:
+            self._announced = attempt.name
+            rebuild = Rebuild(attempt.rank, attempt.name, self._count_collectives())
+            store_rpc.announce_rebuild(attempt.store, self._peers.name, rebuild, missing)
 
     def refuse_if_deadlocked(self, rebuild: Rebuild, wait: Wait | None) -> None:
         """Poll this several times a second, once a peer has announced `rebuild`."""

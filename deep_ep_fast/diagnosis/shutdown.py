@@ -17,8 +17,7 @@ from .store_rpc import root_of, stop_listeners
 _JOIN_SECONDS = 1.0
 _KERNEL_SECONDS = 2.0
 
-_hosted: "weakref.WeakKeyDictionary[dist.ProcessGroup, weakref.finalize[Any, Any]]"
-_hosted = weakref.WeakKeyDictionary()
+_hosted = weakref.WeakKeyDictionary[dist.ProcessGroup, "weakref.finalize[Any, Any]"]()
 _hooked_pid = 0
 
 

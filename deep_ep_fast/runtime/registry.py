@@ -5,18 +5,17 @@ from contextlib import suppress
 
 import torch.distributed as dist
 
-from deep_ep_reference import ArgumentError, EPError, PeerTimeout, Signature, StoreGroup, validation
+from deep_ep_reference import ArgumentError, EPError, PeerTimeout, StoreGroup, validation
 from deep_ep_reference.rendezvous import rendezvous
 
 from ..diagnosis import report, shutdown
 from ..diagnosis.monitor import Monitor
 from ..diagnosis.rank_state import RankState
-from ..diagnosis.records import State
 from ..policy import Policy
 from . import discovery, stores
-from .session import Session, capture_error
+from .session import Session, check_not_capturing
 
-sessions: "weakref.WeakKeyDictionary[dist.ProcessGroup, Session]" = weakref.WeakKeyDictionary()
+sessions = weakref.WeakKeyDictionary[dist.ProcessGroup, Session]()
 
 
 def join(
@@ -64,35 +63,30 @@ def _begin(
     earlier: Session | None,
 ) -> Session:
     name, timeout = discovery.OPERATION, policy.startup_timeout
-    if policy.backend != "reference" and (error := capture_error()) is not None:
+    try:
+        if policy.backend != "reference":
+            check_not_capturing()
+    except EPError as error:
         if stores.own_store(group) is None:  # Telling the peers would take a collective.
-            raise error
+            raise
         local_error = local_error or error
     store = stores.store_for(group, name, timeout)
     shutdown.install_exit_hooks()
     rank_state = RankState(group, uses_gpu=policy.backend != "reference")
-    monitor, flight_recorder = Monitor(rank_state), rank_state.flight_recorder
-    flight_recorder.write(1, flight_recorder.site(Signature(name, "")), -1, State.ENTERED)
-    announced: set[str] = set()
+    monitor = Monitor(rank_state)
 
     def while_waiting(attempt: StoreGroup, missing: list[int]) -> None:
         rank_state.name_job(attempt.name)
-        is_lowest = set(range(attempt.rank)) <= set(missing)  # One rank announces for all.
-        is_new = attempt.name not in announced
-        if earlier is not None and earlier.has_ended() and is_lowest and is_new:
-            announced.add(attempt.name)
+        if earlier is not None and earlier.has_ended():
             earlier.monitor.rebuild_guard.announce(attempt, missing)
 
     try:
-        store_group = rendezvous(
-            store, group.rank(), rank_state.progress, name, timeout, while_waiting
-        )
-        rank_state.name_job(store_group.name)
-        meeting = discovery.meet(
-            name, store_group, rank_state.identity, node_id, policy, timeout, local_error
-        )
+        with rank_state.flight_recorder.recording(name):
+            rank, progress, identity = group.rank(), rank_state.progress, rank_state.identity
+            peers = rendezvous(store, rank, progress, name, timeout, while_waiting)
+            rank_state.name_job(peers.name)
+            meeting = discovery.meet(name, peers, identity, node_id, policy, timeout, local_error)
     except BaseException as error:
-        flight_recorder.set_state(1, State.RAISED)
         try:
             if isinstance(error, PeerTimeout):
                 advised = _with_advice(error, group, earlier)
@@ -100,10 +94,9 @@ def _begin(
             raise
         finally:
             monitor.close("could not build its Buffer")
-    flight_recorder.set_state(1, State.FINISHED)
-    monitor.listen(group, store_group, meeting.identities)
-    shutdown.install_store_hook(group, store_group.store)
-    return Session(group, store_group, meeting, node_id, monitor)
+    monitor.listen(group, peers, meeting.identities)
+    shutdown.install_store_hook(group, peers.store)
+    return Session(group, peers, meeting, node_id, monitor)
 
 
 def _with_advice(

@@ -4,15 +4,15 @@ import copy
 import logging
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Hashable
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
-from deep_ep_reference import BackendUnavailable, EPError, PeerTimeout, Signature, StoreGroup
+from deep_ep_reference import BackendUnavailable, EPError, PeerTimeout, StoreGroup
 from deep_ep_reference.rendezvous import meet_again
 from deep_ep_reference.waiting import Overdue, within
 
@@ -24,7 +24,7 @@ from ..cuda.peers import isolation
 from ..cuda.startup import start_cuda_backend
 from ..diagnosis import contexts, processes
 from ..diagnosis.monitor import Monitor
-from ..diagnosis.records import RECOVERY, State
+from ..diagnosis.records import RECOVERY
 from ..interface import Backend
 from ..policy import Policy
 from ..rdma.nvshmem.network import NvshmemNetwork
@@ -44,14 +44,13 @@ def is_capturing() -> bool:
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
-def capture_error() -> EPError | None:
+def check_not_capturing() -> None:
     """Starting or resetting the fast path would ruin a graph capture, and fail."""
-    if not is_capturing():
-        return None
-    return EPError(
-        "a CUDA graph is being captured. Build the group's first buffer, and call recover() or "
-        "release_memory(), before capturing."
-    )
+    if is_capturing():
+        raise EPError(
+            "a CUDA graph is being captured. Build the group's first buffer, and call recover() or "
+            "release_memory(), before capturing."
+        )
 
 
 class CommStream(NamedTuple):
@@ -94,9 +93,6 @@ class Session:
         self.prepared: dict[Hashable, Any] = {}  # Of `Operation`. Any change of backend clears it.
         self.shares_stream = False  # Whether the caller has asked for the communication stream.
         self.has_nvtx = settings.nvtx() and torch.cuda.is_available()
-        self._processes = [one.pid * processes.is_neighbour(one) for one in meeting.identities]
-        node = next(node for node in self.topology.nodes if self.topology.rank in node)
-        self._node = [meeting.identities[rank] for rank in node]
         self._masked: set[int] = set()  # By the caller.
         self._why_not_fast = None if meeting.has_gpu else "torch sees no CUDA GPU."
         self._owes_warning = meeting.has_gpu  # If the fast path cannot start.
@@ -149,29 +145,14 @@ class Session:
         if policy.backend == "reference" or self.fast is not None:
             return
         if self._why_not_fast is None:
-            if (capturing := capture_error()) is not None:
-                raise capturing
+            check_not_capturing()
             try:
-                with self.recorded("start-up"):
-                    store_group = meet_again(self._first_group, "start-up", policy.startup_timeout)
-                    self.fast = fast = start_cuda_backend(
-                        store_group,
-                        self.topology,
-                        self.stream,
-                        policy,
-                        low_latency_bytes,
-                        self._processes,
-                    )
-                self.monitor.rank_state.kernel_status = fast.launcher.kernel_status
-                self.prepared.clear()
-                if fast.arena is not None:
-                    fast.arena.before_graph_allocates = self.results.release_for_graph
-                for rank in self._masked:
-                    fast.set_masked(rank, True)
-                return
+                return self._start_fast(policy, low_latency_bytes)
             except BackendUnavailable as error:
                 self._why_not_fast = str(error)
-                for problem, remedy in isolation(self.monitor.rank_state.identity, self._node):
+                rank, identities = self.topology.rank, self.monitor.rank_state.identities
+                node = next(node for node in self.topology.nodes if rank in node)
+                for problem, remedy in isolation(identities[rank], [identities[r] for r in node]):
                     self._why_not_fast += f" Note that {problem}. {remedy}"
         if policy.backend != "auto":
             raise BackendUnavailable(f"The fast path cannot start: {self._why_not_fast}")
@@ -181,6 +162,21 @@ class Session:
             level = logging.WARNING if self.topology.rank == 0 else logging.INFO
             message = "All ranks use the reference, since the fast path cannot start: %s"
             logger.log(level, message, self._why_not_fast)
+
+    def _start_fast(self, policy: Policy, low_latency_bytes: int) -> None:
+        identities = self.monitor.rank_state.identities.values()
+        pids = [one.pid if processes.is_neighbour(one) else 0 for one in identities]
+        with self.flight_recorder.recording("start-up"):
+            peers = meet_again(self._first_group, "start-up", policy.startup_timeout)
+            self.fast = fast = start_cuda_backend(
+                peers, self.topology, self.stream, policy, low_latency_bytes, pids
+            )
+        self.monitor.rank_state.kernel_status = fast.launcher.kernel_status
+        self.prepared.clear()
+        if fast.arena is not None:
+            fast.arena.before_graph_allocates = self.results.release_for_graph
+        for rank in self._masked:
+            fast.set_masked(rank, True)
 
     def fast_for(self, policy: Policy) -> FastBackend | None:
         return None if policy.backend == "reference" or self.has_fallen_back else self.fast
@@ -231,7 +227,7 @@ class Session:
 
     def restart(self) -> None:
         """Local: forget the masks and any failure, and fall into step with ranks that do so too."""
-        with self, self.recorded("low_latency_clean_mask_buffer"):
+        with self, self.flight_recorder.recording("low_latency_clean_mask_buffer"):
             self.hooks.finish_all()
             with self.monitor.starting_afresh():
                 self._masked.clear()
@@ -240,9 +236,8 @@ class Session:
                     transport.restart()
 
     def recover(self, group: dist.ProcessGroup, policy: Policy) -> None:
-        if (capturing := capture_error()) is not None:
-            raise capturing
-        with self, self.recorded(RECOVERY):
+        check_not_capturing()
+        with self, self.flight_recorder.recording(RECOVERY):
             self.hooks.finish_all()
             store_group = meet_again(self._first_group, RECOVERY, policy.timeout)
             identity = self.monitor.rank_state.identity
@@ -261,9 +256,8 @@ class Session:
             self.provide(policy)
 
     def release_memory(self, timeout: float) -> None:
-        if (capturing := capture_error()) is not None:
-            raise capturing
-        with self, self.recorded(_RELEASE):
+        check_not_capturing()
+        with self, self.flight_recorder.recording(_RELEASE):
             if (fast := self.fast) is not None:
                 fast.drain(timeout)
             self.raise_if_failed()
@@ -274,17 +268,6 @@ class Session:
                 _native.await_background_releases(_EMPTYING_SECONDS)
             else:
                 self.results.release_all()
-
-    @contextmanager
-    def recorded(self, operation: str) -> Iterator[None]:
-        recorder, number = self.flight_recorder, self.flight_recorder.count + 1
-        recorder.write(number, recorder.site(Signature(operation, "")), -1, State.ENTERED)
-        state = State.RAISED
-        try:
-            yield
-            state = State.FINISHED
-        finally:
-            recorder.set_state(number, state)
 
     # ---- Lifetime
 

@@ -6,7 +6,6 @@ import threading
 import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import nullcontext
 from datetime import timedelta
 from functools import cache, partial
 from typing import Any
@@ -25,8 +24,7 @@ MESSAGE_BYTES = 1024
 
 Connect = Callable[[], dist.Store]
 
-_hosted: "weakref.WeakKeyDictionary[dist.ProcessGroup, Future[Connect]]"
-_hosted = weakref.WeakKeyDictionary()
+_hosted = weakref.WeakKeyDictionary[dist.ProcessGroup, Future[Connect]]()
 
 
 def own_store(group: dist.ProcessGroup) -> dist.Store | None:
@@ -85,11 +83,11 @@ def host_store(
 
 def _start_agreeing(group: dist.ProcessGroup, timeout: timedelta) -> "Future[Connect]":
     result: Future[Connect] = Future()
-    gpu = torch.cuda.current_device() if torch.cuda.is_available() else None
+    gpu = torch.cuda.current_device() if torch.cuda.is_available() else -1  # Torch ignores -1.
 
     def agree() -> None:
         try:
-            with nullcontext() if gpu is None else torch.cuda.device(gpu):
+            with torch.cuda.device(gpu):
                 all_gather = partial(_all_gather, group, collective_device(group))
                 result.set_result(host_store(group.rank(), all_gather, timeout)[0])
         except Exception as error:
