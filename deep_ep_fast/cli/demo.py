@@ -5,7 +5,6 @@ granite-3.1-1b-a400m-instruct (Apache 2.0), for 384 tokens. The experts here are
 """
 
 import statistics
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,6 +20,7 @@ from deep_ep_reference.rendezvous import meet_group
 
 from .. import Buffer, CheckFailed, settings
 from . import mps
+from .timing import time_calls
 
 NUM_EXPERTS = 32
 _EXPERT_WIDTH = 32
@@ -103,13 +103,7 @@ def _load_tokens() -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _median_us(call: Callable[[], object], buffer: Buffer) -> float:
-    seconds = []
-    for _ in range(_TIMED_CALLS):
-        start = time.perf_counter()
-        call()
-        buffer.check()
-        seconds.append(time.perf_counter() - start)
-    return statistics.median(seconds) * 1e6
+    return statistics.median(time_calls(buffer, call, _TIMED_CALLS)) * 1e6
 
 
 def _verify(outcomes: list[_Outcome]) -> None:

@@ -15,6 +15,7 @@ from types import FrameType
 import torch
 import torch.distributed as dist
 
+from ..cuda import _native
 from .records import Identity
 
 _STACK_FRAMES = 10
@@ -42,6 +43,14 @@ class Condition(Enum):
 def host_identity() -> str:
     """Equal for processes that share a loopback interface. A container may have its own."""
     return _namespace("net")
+
+
+def gpu_uuid() -> str:
+    """The UUID of the current GPU, or "" if that cannot be had."""
+    with suppress(RuntimeError):  # Start-up or doctor will say what is wrong with it.
+        if torch.cuda.is_available():
+            return _native.device_uuid(torch.cuda.current_device())
+    return ""
 
 
 def identify(rank: int, uses_gpu: bool) -> Identity:

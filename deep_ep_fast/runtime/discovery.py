@@ -1,7 +1,6 @@
 """Finds out on which node each of a group's ranks runs, and whether their settings agree."""
 
 import logging
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -9,8 +8,8 @@ import torch
 from deep_ep_reference import EPError, RankMismatch, StoreGroup, Topology, validation
 
 from .. import settings
-from ..cuda import _native, peers
-from ..diagnosis.processes import host_identity
+from ..cuda import peers
+from ..diagnosis.processes import gpu_uuid, host_identity
 from ..diagnosis.records import Identity
 from ..policy import Policy
 
@@ -57,7 +56,7 @@ def meet(
         host_identity() if node_id is None else f"node_id {node_id}",
         {"backend": policy.backend, "on_timeout": action},
         torch.cuda.is_available(),
-        _gpu_uuid(),
+        gpu_uuid(),
         None if local_error is None else validation.pack_error(local_error),
         list(identity),
         settings.misspelt_variables(),
@@ -70,7 +69,6 @@ def meet(
     for other, theirs in enumerate(ranks):
         if theirs.local_error is not None:
             raise validation.unpack_error(operation, other, theirs.local_error) from local_error
-    nodes: dict[str, list[int]] = {}
     for other, theirs in enumerate(ranks):
         for name, first in ranks[0].settings.items():
             if (value := theirs.settings[name]) != first:
@@ -78,23 +76,13 @@ def meet(
                     f"{operation}: {name} is {first} on rank 0, but {value} on rank {other}. "
                     f"Give all ranks the same `{name}` or DEEP_EP_FAST_{name.upper()}."
                 )
-        nodes.setdefault(theirs.node, []).append(other)
-    found = list(nodes.values())
+    unreached: list[list[int]] = [[] for _ in ranks]
     if all(theirs.gpu for theirs in ranks) and len({theirs.gpu for theirs in ranks}) > 1:
-        unreached = _unreached(ranks, identity.rank) if node_id is None else []
-        found = _divide(found, store_group.gather(operation, unreached, timeout))
-    return Meeting(
-        Topology(identity.rank, tuple(map(tuple, sorted(found)))),
-        any(theirs.has_gpu for theirs in ranks),
-        [Identity(*theirs.identity) for theirs in ranks],
-    )
-
-
-def _gpu_uuid() -> str:
-    with suppress(RuntimeError):  # Start-up will say what is wrong with it.
-        if torch.cuda.is_available():
-            return _native.device_uuid(torch.cuda.current_device())
-    return ""
+        from_here = _unreached(ranks, identity.rank) if node_id is None else []
+        unreached = store_group.gather(operation, from_here, timeout)
+    topology = Topology(identity.rank, _find_nodes([theirs.node for theirs in ranks], unreached))
+    identities = [Identity(*theirs.identity) for theirs in ranks]
+    return Meeting(topology, any(theirs.has_gpu for theirs in ranks), identities)
 
 
 def _unreached(ranks: list[_RankConfig], rank: int) -> list[int]:
@@ -107,16 +95,14 @@ def _unreached(ranks: list[_RankConfig], rank: int) -> list[int]:
     ]
 
 
-def _divide(hosts: list[list[int]], unreached: list[list[int]]) -> list[list[int]]:
+def _find_nodes(hosts: list[str], unreached: list[list[int]]) -> tuple[tuple[int, ...], ...]:
     """Each rank joins the first node of its host in which all can reach each other."""
     nodes: list[list[int]] = []
-    for host in hosts:
-        first = len(nodes)
-        for rank in host:
-            for node in nodes[first:]:
-                if not any(rank in unreached[other] or other in unreached[rank] for other in node):
-                    node.append(rank)
-                    break
-            else:
-                nodes.append([rank])
-    return nodes
+    for rank, host in enumerate(hosts):
+        for node in (node for node in nodes if hosts[node[0]] == host):
+            if not any(rank in unreached[other] or other in unreached[rank] for other in node):
+                node.append(rank)
+                break
+        else:
+            nodes.append([rank])
+    return tuple(map(tuple, nodes))

@@ -60,7 +60,7 @@ def test_ranks_of_one_host_that_cannot_map_each_other_are_separate_nodes(cpu):  
     islands = "ABABA"
     with (
         on_hosts(cpu, "XXXXY"),
-        mock.patch.object(discovery, "_gpu_uuid", return_value=str(cpu.index)),
+        mock.patch.object(discovery, "gpu_uuid", return_value=str(cpu.index)),
         mock.patch.object(torch.cuda, "current_device"),
         mock.patch.object(
             _native, "link_to", lambda _, peer: (islands[int(peer)] == islands[cpu.index], True)

@@ -195,7 +195,7 @@ def examine_as_if_on_gpus(rank, ranks_per_node, num_gpus, num_hosts):
         mock.patch.multiple(machine, examine=lambda _: [], peer_access=lambda *_: []),
         mock.patch.multiple(
             examination,
-            _uuid_of=lambda _: f"GPU {rank.index % num_gpus}",
+            gpu_uuid=lambda: f"GPU {rank.index % num_gpus}",
             host_identity=lambda: f"host {rank.index * num_hosts // rank.count}",
         ),
         mock.patch.object(links.Survey, "_measure", autospec=True, side_effect=measure) as spy,

@@ -49,7 +49,7 @@ def what_is_said(rank, case):
         ),
         mock.patch.object(discovery, "meet", lambda *given: meet(*given)._replace(has_gpu=True)),
         mock.patch.object(session, "start_cuda_backend", side_effect=BackendUnavailable("No IPC.")),
-        mock.patch.object(examination, "_uuid_of", return_value=str(rank.index)),
+        mock.patch.object(examination, "gpu_uuid", return_value=str(rank.index)),
         mock.patch.object(exchange, "try_backend", return_value=Finding("rows", "ok", "")),
         mock.patch.object(machine, "examine", return_value=[]),
         mock.patch.object(machine.peers, "link_problem", return_value=""),

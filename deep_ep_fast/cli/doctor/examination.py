@@ -5,11 +5,10 @@ from functools import partial
 import torch
 import torch.distributed as dist
 
-from deep_ep_reference import EPError
 from deep_ep_reference.rendezvous import meet_group
 
-from ...cuda import _native
-from ...diagnosis.processes import host_identity, identify
+from ...cuda import peers
+from ...diagnosis.processes import gpu_uuid, host_identity, identify
 from ...diagnosis.records import Identity
 from .. import ranks
 from . import exchange, links, machine
@@ -43,7 +42,7 @@ def _examine_rank(timeout: float, device: torch.device) -> Diagnosis:
         findings.extend(merge([[Finding(*found) for found in theirs] for theirs in by_rank]))
 
     share(machine.examine(device), timeout + _COMPILE_SECONDS)
-    places = store_group.gather("doctor", (host_identity(), _uuid_of(device)), timeout)
+    places = store_group.gather("doctor", (host_identity(), gpu_uuid()), timeout)
     host, uuid = places[rank]
     all_have_gpus = all(uuid for _, uuid in places)
     if all_have_gpus:
@@ -54,7 +53,9 @@ def _examine_rank(timeout: float, device: torch.device) -> Diagnosis:
         }
         ours = identify(rank, uses_gpu=True)
         everyone = store_group.gather("doctor", ours, timeout)
-        apart = machine.isolation(ours, [Identity(*everyone[other]) for other in neighbours])
+        problems = peers.isolation(ours, [Identity(*everyone[other]) for other in neighbours])
+        # These are only warnings, since mapping is the real test.
+        apart = [Finding("peer access", "warning", *problem) for problem in problems]
         share(apart or (machine.peer_access(device, uuid, neighbours) if neighbours else []))
     can_try_fast = all_have_gpus and not Diagnosis(len(places), findings).has_failed
 
@@ -67,10 +68,3 @@ def _examine_rank(timeout: float, device: torch.device) -> Diagnosis:
     elif any(uuid for _, uuid in places):
         share([Finding("fast path", "failed", "not tried", "Fix the findings above first.")])
     return Diagnosis(len(places), findings)
-
-
-def _uuid_of(device: torch.device) -> str:
-    try:
-        return _native.device_uuid(device.index) if device.type == "cuda" else ""
-    except EPError:  # The check of the driver has said why.
-        return ""

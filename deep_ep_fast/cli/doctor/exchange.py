@@ -38,7 +38,7 @@ def try_backend(
     try:
         buffer = Buffer(dist.group.WORLD, backend=backend, timeout=timeout, on_timeout="raise")
         try:
-            wrong, num_nodes = _exchange(buffer, device, rounds), len(nodes_of(buffer, device))
+            wrong, nodes = _exchange(buffer, device, rounds), buffer._session.topology.nodes
             then(buffer)
         finally:
             buffer.destroy()
@@ -51,18 +51,8 @@ def try_backend(
         return Finding(check, "failed", detail, _REMEDIES[backend])
     pairs = num_ranks * (num_ranks - 1) // 2
     detail = f"both modes are exact between all ranks ({pairs} pair{'s' * (pairs != 1)})"
-    detail += f", on {num_nodes} nodes" * (num_nodes > 1) + f", in {rounds} rounds" * (rounds > 1)
+    detail += f", on {len(nodes)} nodes" * (len(nodes) > 1) + f", in {rounds} rounds" * (rounds > 1)
     return Finding(check, "ok", detail)
-
-
-def nodes_of(buffer: Buffer, device: torch.device) -> list[list[int]]:
-    """The ranks of each node, as the layout of one token for each rank shows them."""
-    nodes: dict[int, list[int]] = {}
-    for rank in range(buffer.group_size):
-        ids = torch.tensor([[rank]], device=device)
-        per_node = buffer.get_dispatch_layout(ids, buffer.group_size)[1]
-        nodes.setdefault(0 if per_node is None else int(per_node.argmax()), []).append(rank)
-    return list(nodes.values())
 
 
 def _exchange(buffer: Buffer, device: torch.device, rounds: int) -> Tensor:

@@ -1,7 +1,6 @@
 """Measures each kind of link, within a node and between nodes, and names NVSHMEM's transport."""
 
 import statistics
-import time
 from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
 
@@ -11,7 +10,7 @@ from torch import Tensor
 
 from ... import Buffer
 from ...rdma.nvshmem import library
-from .exchange import nodes_of
+from ..timing import time_calls
 from .findings import Finding
 
 _TOKENS, _HIDDEN, _REPEATS = 4096, 7168, 20
@@ -30,7 +29,7 @@ class Survey:
 
     def run(self, buffer: Buffer) -> None:
         """Collective. All ranks send at once, each to one other, as they load the links in use."""
-        nodes, rank = nodes_of(buffer, self._device), buffer.rank
+        nodes, rank = list(map(list, buffer._session.topology.nodes)), buffer.rank
         node = next(node for node in nodes if rank in node)
         index = node.index(rank)
         if len(nodes) == 1:
@@ -98,13 +97,7 @@ class Survey:
 
 def _seconds(buffer: Buffer, run: Callable[[], None]) -> float:
     """For one repeat, in the best of three runs. The first also brings the ranks into step."""
-    times = []
-    for _ in range(3):
-        start = time.perf_counter()
-        run()
-        buffer.check()
-        times.append(time.perf_counter() - start)
-    return min(times) / _REPEATS
+    return min(time_calls(buffer, run, 3)) / _REPEATS
 
 
 def _as_graph(run: Callable[[], None]) -> Callable[[], None]:

@@ -1,7 +1,7 @@
 """The checks that a rank makes alone."""
 
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 
 import torch
@@ -12,7 +12,6 @@ from ... import settings
 from ...cuda import _native, compiler, peers
 from ...cuda.stages import architecture_of
 from ...diagnosis import dumps
-from ...diagnosis.records import Identity
 from ...diagnosis.report import some_ranks
 from ...rdma.nvshmem.library import library
 from .findings import Finding, Status
@@ -25,11 +24,6 @@ def examine(device: torch.device) -> list[Finding]:
         if findings[0].status == "ok":
             findings += [_compiler(device), _folder("cache", settings.cache_dir(), "CACHE")]
     return [*findings, _folder("dumps", dumps.folder(), "DUMP"), _nvshmem()]
-
-
-def isolation(ours: Identity, neighbours: Sequence[Identity]) -> list[Finding]:
-    """Only warnings, since mapping is the real test."""
-    return [Finding("peer access", "warning", *one) for one in peers.isolation(ours, neighbours)]
 
 
 def peer_access(
