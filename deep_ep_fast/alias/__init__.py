@@ -1,10 +1,7 @@
 """Makes `import deep_ep` give this library. No other package's files are touched."""
 
-import importlib.machinery
 import importlib.util
-import os
 import sys
-from collections.abc import Mapping
 from pathlib import Path
 
 from deep_ep_reference import EPError
@@ -21,7 +18,7 @@ def install_alias() -> None:
     Raises:
         EPError: Another package has already been imported as `deep_ep`.
     """
-    spec = importlib.machinery.PathFinder.find_spec("deep_ep", [str(FOLDER)])
+    spec = importlib.util.spec_from_file_location("deep_ep", FOLDER / "deep_ep" / "__init__.py")
     assert spec is not None and spec.loader is not None and spec.origin is not None
     if (earlier := sys.modules.get("deep_ep")) is not None:
         origin = getattr(earlier, "__file__", None)
@@ -33,9 +30,3 @@ def install_alias() -> None:
         )
     module = sys.modules["deep_ep"] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
-
-
-def with_alias(environment: Mapping[str, str]) -> dict[str, str]:
-    """Puts the alias first on PYTHONPATH, which beats installed packages and is inherited."""
-    others = environment.get("PYTHONPATH")
-    return {**environment, "PYTHONPATH": f"{FOLDER}{os.pathsep}{others}" if others else str(FOLDER)}

@@ -37,8 +37,10 @@ def main() -> None:
 @app.command("run", context_settings={"allow_interspersed_args": False})
 def run_with_alias(command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...")]) -> None:
     """Run a command in which `import deep_ep` gives this library, in its child processes too."""
+    # The first entry of PYTHONPATH beats installed packages, and children inherit it.
+    path = os.pathsep.join(filter(None, [str(alias.FOLDER), os.environ.get("PYTHONPATH")]))
     try:
-        os.execvpe(command[0], command, alias.with_alias(os.environ))
+        os.execvpe(command[0], command, os.environ | {"PYTHONPATH": path})
     except OSError as error:
         status = 127 if isinstance(error, FileNotFoundError) else 126  # As a shell's.
         _fail(f"Cannot run {command[0]}: {error.strerror}.", status)
