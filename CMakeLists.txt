@@ -9,8 +9,7 @@ find_package(Threads REQUIRED)
 
 pybind11_add_module(_native NO_EXTRAS
   csrc/host/arena.cpp csrc/host/driver.cpp csrc/host/dump_writer.cpp csrc/host/endpoint.cpp
-  csrc/host/rdma_endpoint.cpp csrc/host/rdma_module.cpp
-  csrc/host/module.cpp csrc/host/order.cpp csrc/host/prepared.cpp csrc/host/prepared_module.cpp
+  csrc/host/memory.cpp csrc/host/module.cpp csrc/host/order.cpp csrc/host/prepared.cpp csrc/host/prepared_module.cpp
   csrc/host/queue.cpp csrc/host/constants.cpp csrc/host/decode.cpp)
 target_compile_options(_native PRIVATE -Wall -Wextra)
 target_link_libraries(_native PRIVATE Threads::Threads ${CMAKE_DL_LIBS})

@@ -2,12 +2,13 @@
 // for the host and for the GPU. plan.py and interface.py in the reference describe the tensors.
 #pragma once
 
-#include "rdma.h"
+#include "protocol.h"
 
 namespace deep_ep_fast {
 
 constexpr int kElasticThreads = 512;
 constexpr int kMaxTopk = 64;
+constexpr u32 kSmallestPutBytes = 32 << 10;  // Fewer rows than that go to a remote rank in one put.
 
 // The first argument of the kernels that work on this rank's own tensors, and never wait.
 struct Group {
@@ -83,6 +84,7 @@ struct RecvLayout {
     u64 pitch;  // Between the parts of two sources; 0 if they share one.
   };
   Area counts, slots, rows;
+  Area sends;  // Between nodes: a send buffer for each remote rank, with the same three areas.
   u64 row_stride;
   u64 max_tokens;  // Of each rank. It may be less than M.
   u64 returns_by_rank;
@@ -98,15 +100,17 @@ struct ExchangeWork {
   u32 run;              // The chunks that a warp casts in a piece, or sums in all.
   i32 stages_own_rows;  // Otherwise they are read where they lie.
   u64 token_bytes;      // Of a dispatch's input, before any cast.
+  u32 puts_per_peer;    // The most in which the rows go to a remote rank. A block makes each.
 };
 
 // Decode dispatch and combine. A call with a hook is launched twice: to send, and to receive.
 struct ExchangeArgs {
   Call call;
   i32 sends, receives;
-  i32 hook_cell;  // Where in `hooks` the first launch leaves the CallState for the second.
+  i32 hook_cell;  // Where in `hooks` the first launch leaves its state for the second.
   i32 is_captured;
   i32 has_too_many_tokens;  // For the receive slot. This rank then sends only its header.
+  i32 sums_by_node;         // Whether a combine rounds the sum of each node's rows.
   u32 hidden;
   Cast cast;
   ExchangeWork work;
@@ -114,7 +118,7 @@ struct ExchangeArgs {
   ElasticArgs local;
   PlanLayout plan;  // Of padded rows, as addresses.
   StatsVector waited;
-  u64 recv_buffers[kMaxPeers];
+  u64 recv_buffers[kMaxPeers];  // Of each rank of this node.
 };
 
 }  // namespace deep_ep_fast

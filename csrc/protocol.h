@@ -5,12 +5,14 @@
 namespace deep_ep_fast {
 
 using u8 = unsigned char;
+using i16 = short;
 using i32 = int;
 using u32 = unsigned int;
 using i64 = long long;
 using u64 = unsigned long long;
 
-constexpr int kMaxPeers = 32;  // Lane p of a warp handles rank p.
+constexpr int kMaxRanks = 512, kMaxRankWords = kMaxRanks / 32;
+constexpr int kMaxPeers = 72;  // The ranks of a node.
 constexpr int kMaxExperts = 4096;
 constexpr int kMaxSegments = 128;
 constexpr int kMaxRingSlots = 256;
@@ -23,6 +25,7 @@ constexpr int kExchangeThreads = 512;   // A block of the decode kernels.
 constexpr int kRecvSlots = 4;
 constexpr int kHookCells = 256;
 constexpr int kProgressRecords = 64;
+constexpr int kWaitRecords = 4096;
 constexpr int kNumOperations = 16;
 constexpr int kSiteBits = 20;
 constexpr int kLoadsInFlight = 8;     // The 16-byte loads that a decode lane issues at once.
@@ -35,7 +38,7 @@ enum Field { kRows, kScales, kIds, kWeights, kNumFields };
 // A rank's local error in a call. The comments say what `Header::details` then holds.
 enum ErrorCode : i32 {
   kNoError,
-  kHostError,    // The class of the host's exception. Its message is in `Control::reasons`.
+  kHostError,    // The class of the host's exception. Its message is the handshake's body.
   kBadExpertId,  // The token, the top-k slot and the id.
   kBadPlan,      // Nothing.
   kMasksRanks,   // Nothing. The call needs all ranks.
@@ -43,7 +46,8 @@ enum ErrorCode : i32 {
 };
 
 // A failure is one word, so that one compare-and-swap decides which came first:
-//   generation << 48 | kind << 40 | the rank that declared it << 32 | the ranks that it awaited
+//   generation << 48 | kind << 45 | the rank that declared it << 36 | w << 32 | awaited ranks
+// Those are ranks 32 * w and up, with a bit each: the first 32 of which any was awaited.
 // The generation counts restarts, so that a peer that has yet to restart cannot fail us again.
 enum FailureKind : u32 {
   kHealthy,
@@ -56,7 +60,7 @@ enum FailureKind : u32 {
   kUnmapped,  // A graph's receive buffer was made while the awaited ranks were masked.
 };
 
-constexpr FailureKind kind_of(u64 failure) { return FailureKind(failure >> 40 & 0xff); }
+constexpr FailureKind kind_of(u64 failure) { return FailureKind(failure >> 45 & 7); }
 constexpr u32 generation_of(u64 failure) { return failure >> 48; }
 constexpr u64 healthy_word(u32 generation) { return u64{generation} << 48; }
 
@@ -70,7 +74,7 @@ struct Location {
 struct alignas(16) Header {
   u32 signature[kSignatureWords];
   u64 plan_id;
-  u64 epoch;  // Only in decode calls.
+  u64 epoch;  // Of a decode call. In a handshake between nodes, of the writer's next one.
   i64 details[3];
   ErrorCode error_code;
   u8 syncs, is_low_latency;
@@ -84,13 +88,16 @@ struct alignas(16) Header {
   i32 first_row;     // The reader's tokens are these rows of the writer's tensors.
   i32 num_rows;
   u32 num_expanded;  // As in MoveArgs.
-  Location fields[kNumFields];
+  union {
+    Location fields[kNumFields];
+    u64 step;  // Between nodes: above all that the writer has used. rdma/chunk.cuh has the steps.
+  };
 };
 
 // What the send phase of a decode call passes to its receive phase.
-struct CallState {
-  u64 epoch;  // Counts calls, in 48 bits. The call's receive slot is epoch % kRecvSlots.
-  u32 live;   // The ranks that are not masked.
+struct HookCell {
+  u64 epoch;
+  u32 live[kMaxRankWords];
 };
 
 // Each block adds its share of kWholeCall to a counter, so ranks need not know each other's grids.
@@ -103,20 +110,24 @@ constexpr u64 count_before(u64 epoch) { return epoch / kRecvSlots * kWholeCall; 
 
 // The flags of decode calls. kernels/decode/exchange.cuh has their protocol.
 struct RecvBufferControl {
-  alignas(128) u64 arrived[kRecvSlots][kMaxPeers];  // The peer has sent to our receive slot.
+  alignas(128) u64 arrived[kRecvSlots][kMaxRanks];  // The peer has sent to our receive slot.
+  // Without atomics on peers, they write this in its place, and only we change `arrived`.
+  u64 posted[kRecvSlots][kMaxRanks];
   // Credits: the peer has finished reading its own receive slot.
-  u64 emptied[kRecvSlots][kMaxPeers];
-  Header headers[kRecvSlots][kMaxPeers];
-  u64 peer_heartbeats[kMaxPeers];  // Where and for how long the peer has been waiting itself.
-  u32 has_masked_us[kMaxPeers];    // 1 + the generation in which the peer's timeout masked us.
+  u64 emptied[kRecvSlots][kMaxRanks];
+  Header headers[kRecvSlots][kMaxRanks];
+  u64 peer_heartbeats[kMaxRanks];  // Where and for how long the peer has been waiting itself.
+  u64 has_masked_us[kMaxRanks];    // 1 + the generation in which the peer's timeout masked us.
   // The epoch of a call that the peer had sent only in part when it masked us.
-  u64 partly_sent[kMaxPeers];
+  u64 partly_sent[kMaxRanks];
 
   // Only this rank writes the rest.
   alignas(128) u64 clock;  // epoch << kTicketBits | the tickets drawn in this call.
-  alignas(128) u32 masked;
+  alignas(128) u32 masked[kMaxRankWords];
   u32 has_joined_handshake;
-  CallState hooks[kHookCells];
+  u32 last_heartbeat;  // When this rank last sent one through the network.
+  HookCell hooks[kHookCells];
+  Header send_headers[kRecvSlots][kMaxRanks];  // The network reads our headers here.
 };
 
 // Handshakes alternate between two banks, by the epoch's parity: a peer can be one call ahead, but
@@ -128,25 +139,30 @@ constexpr int kGenerationBit = 32;  // Where the generation starts in a handshak
 // What a kernel that moves rows leaves for the later kernels of its call.
 enum Outcome : u32 { kNotMoved, kMoved, kDecoded };
 
+// By peer and ring slot. throughput/links.cuh has the rings within a node.
+struct RingProgress {
+  u32 token_bytes[kMaxPeers][kMaxRingSlots];  // What the tokens' rank has written or read.
+  u32 stream_laps[kMaxPeers][kMaxRingSlots];  // How often the rows' rank has emptied or filled it.
+
+  constexpr void clear(int peer, int slot) {
+    token_bytes[peer][slot] = stream_laps[peer][slot] = 0;
+  }
+};
+
 // What peers write and this rank polls.
 struct Control {
   alignas(128) u64 failure;
   u64 newest_failure;  // Of any generation, for when this rank gets to that one.
-  alignas(128) u64 opened[kBanks][kMaxPeers];  // The epoch of the peer's header.
-  u64 closed[kMaxPeers];  // The last epoch in which it has finished with our memory.
-  Header headers[kBanks][kMaxPeers];
-  i32 rank_counts[2][kMaxPeers][kMaxPeers];
-  i32 expert_counts[2][kMaxPeers * kMaxExperts];  // [R, E]
-  char reasons[kBanks][kMaxPeers][kReasonBytes];
-  // By ring slot: the row bytes that the tokens' rank has written or read, and the times that the
-  // rows' rank has emptied or filled the slot. throughput/links.cuh has the rings.
-  u32 token_progress[kMaxPeers][kMaxRingSlots];
-  u32 stream_progress[kMaxPeers][kMaxRingSlots];
+  // Without atomics on peers, each leaves its failure here.
+  alignas(128) u64 peer_failures[kMaxRanks];
+  u64 opened[kBanks][kMaxRanks];  // The epoch of the peer's header.
+  u64 closed[kMaxPeers];          // The last epoch in which it has finished with our memory.
+  RingProgress rings;
   RecvBufferControl recv_buffer;
 
   // Only this rank touches the rest.
   alignas(128) u64 epoch;  // Rises by two a call, in device memory so that graph replays count too.
-  u64 partial_epochs[kMaxPeers];  // By peer, for handshakes that may leave ranks out.
+  u64 partial_epochs[kMaxRanks];  // By peer, for handshakes that may leave ranks out.
   u32 failure_reported;
   u32 blocks_started;
   u32 blocks_finished;
@@ -156,21 +172,30 @@ struct Control {
   u32 relayed_mapped[kMaxPeers];
   alignas(128) u32 token_ticket;
   alignas(128) u32 stream_ticket[kMaxPeers];
+  RingProgress own_rings;  // Without atomics on peers, we count here and store the sums to them.
 };
 
-struct IpcHandle {
-  char bytes[64];
+// How memory is shared. All but the first use CUDA's virtual memory calls. The last is a descriptor
+// too, of the host's memory, which makes every access as slow as on a real link.
+enum HandleKind : i32 { kIpc, kDescriptor, kFabric, kHostDescriptor };
+
+struct MemoryHandle {
+  struct Words {
+    char bytes[64];
+  } words;
+  u64 bytes;
+  HandleKind kind;
 };
 
 // A segment of the arena, as its owner offers it to the peers.
 struct DirectoryEntry {
-  IpcHandle handle;
+  MemoryHandle handle;
   u32 serial;  // Counts the owner's segments from 1, and is never reused. 0 for no segment.
 };
 
 // Written by this rank's host, in stream order. Peers' hosts read the directory.
 struct Mappings {
-  u64 regions[kMaxPeers];
+  u64 regions[kMaxRanks];  // 0 for a rank of another node.
   u64 segments[kMaxPeers][kMaxSegments];
   u32 num_mapped[kMaxPeers];  // The serial up to which this rank has mapped the peer's segments.
   u32 num_segments;           // The last serial in the directory.
@@ -181,24 +206,52 @@ struct Mappings {
 // Totals of this rank's calls, graph replays included. They outlast a recovery.
 struct alignas(128) Counters {
   u64 calls[kNumOperations];
-  u64 bytes_sent[kMaxPeers];
-  u64 waited_ns[kMaxPeers];
+  u64 bytes_sent[kMaxRanks];
+  u64 waited_ns[kMaxRanks];
 };
 
-// One allocation a rank, mapped by all peers. The staging follows it, in equal parts per peer.
+// Only for a group that spans nodes. A rank's *NVLink peers* are the ranks of its node, itself
+// included, and all others are *remote*.
+//
+// In throughput mode a source's rows enter a node at its *gateway* there: the rank with the same
+// local index, modulo the node's size. The gateway keeps a *channel* for each such source. Channel
+// 0 is for its own rows.
+struct TopologyTable {
+  // By rank.
+  i16 pe[kMaxRanks];  // Its name in the transport.
+  i16 node[kMaxRanks];
+  i16 local[kMaxRanks];    // Its index in its node.
+  i16 place[kMaxRanks];    // Its index in `neighbours`.
+  i16 gateway[kMaxRanks];  // The rank that is its gateway to our node.
+  i16 channel[kMaxRanks];  // Its channel at that gateway.
+  // By node.
+  i16 own_gateway[kMaxRanks];  // The rank that is our gateway to that node.
+  i16 own_channel[kMaxRanks];
+  i16 first_member[kMaxRanks + 1];
+  i16 members[kMaxRanks];          // All ranks, node by node.
+  i16 neighbours[kMaxRanks];       // Our NVLink peers, and then the remote ranks.
+  i16 channel_sources[kMaxRanks];  // The source of each of our channels.
+};
+
+// One allocation a rank, mapped by its NVLink peers. The handshakes' messages follow it, and then
+// the staging.
 struct alignas(1024) Region {
   Control control;
   Mappings mappings;
   Counters counters;
+  TopologyTable topology;
 };
 
 // What a kernel can wait for, in the order in which each mode does.
 enum Phase : u32 { kCredits, kArrivals, kHeaders, kRings, kClosing, kNumPhases };
 
-// A wait of more than a millisecond. It is kept if the call fails.
+// A wait of more than a millisecond. It is kept if the call fails. A rank's earliest one, by phase
+// and then by order, is what holds it up.
 struct Wait {
   u64 tag, epoch, waited_ns;
-  u32 awaited;  // A bit for each rank; 0 if no wait is open.
+  Phase phase;
+  u32 order, is_open;
+  u32 awaited[kMaxRankWords];
 };
 
 // Written by a kernel that has sent its part of a call, with one 16-byte store.
@@ -218,16 +271,16 @@ struct Report {
   u64 timeout_ns;                // The timeout, the operation and the tag of the call that failed.
   u32 operation;
   u64 failed_tag;
-  Wait waits[kNumPhases];
+  Wait waits[kWaitRecords];  // One for each phase. The others are for warps between nodes.
   // The tag of the call whose timeout masked that rank. The host clears it.
-  u64 silenced[kMaxPeers];
+  u64 silenced[kMaxRanks];
   u32 peer_segments[kMaxPeers];
   u32 peer_mapped[kMaxPeers];
-  i32 arriving_rows[kMaxPeers];  // The rows that each rank will receive.
+  i32 arriving_rows[kMaxRanks];  // The rows that each rank will receive.
   i64 expert_counts[kMaxExperts];
-  u32 members;                // The ranks whose headers follow.
-  Header headers[kMaxPeers];  // Of a rejected call, or of a header exchange with a plan id.
-  char reasons[kMaxPeers][kReasonBytes];
+  u32 members[kMaxRankWords];  // The ranks whose headers follow.
+  Header headers[kMaxRanks];   // Of a rejected call, or of a header exchange with a plan id.
+  char reasons[kMaxRanks][kReasonBytes];
   // Indexed by the call's number. The last is for graph replays.
   ProgressRecord progress_records[kProgressRecords + 1];
 };
@@ -236,9 +289,12 @@ struct Report {
 struct Node {
   Region* region;
   Report* report;
-  u64 staging_bytes_per_peer;
-  i32 rank;
-  i32 num_ranks;
+  u64 staging_offset, staging_bytes_per_peer;
+  u32 message_bytes;  // Of a handshake: a Header and the largest body.
+  i32 rank, num_ranks;
+  // Only between nodes.
+  i32 local_rank, num_nvl_peers, num_nodes, num_channels;
+  u64 transport;  // The address of the transport's state, if it has any.
 };
 
 struct Call {
@@ -254,7 +310,7 @@ struct Call {
 
 // Tensors are passed as addresses; an absent one is 0.
 struct LayoutArgs {
-  u64 topk_idx, tokens_per_rank, slots_per_expert, is_token_in_rank;
+  u64 topk_idx, tokens_per_rank, tokens_per_node, slots_per_expert, is_token_in_rank;
   i32 num_tokens, topk, num_experts;
 };
 
@@ -305,6 +361,7 @@ struct StatsVector {
 // Where the parts of a plan start. expert_plan.py in the reference describes them.
 struct PlanLayout {
   u64 plan_id, ranges, routes, num_routes, source_tokens, sent_ids, own_rows;
+  u64 sent_routes, sent_starts, return_starts;
 };
 
 // Divides numbers below 2^31 by multiplying.
@@ -317,7 +374,8 @@ struct Divisor {
 
 struct MaskArgs {
   u64 status;  // If not 0, the kernel only fills this.
-  u32 to_mask, to_unmask;
+  i32 drains;  // Whether it only waits until all that we have sent through the network has landed.
+  i32 rank, is_masked;
   i32 restarts;  // Whether to start a new generation, from the values below.
   u32 generation;
   u64 epoch;

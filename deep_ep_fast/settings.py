@@ -17,7 +17,7 @@ _LARGEST_NUMBER = 1 << 62
 _PREFIX = "DEEP_EP_FAST_"
 _VARIABLES = (
     *("BACKEND", "TIMEOUT", "STARTUP_TIMEOUT", "ON_TIMEOUT", "RANKS_PER_NODE"),
-    *("ARENA_BYTES", "COMBINE", "COPIES", "CACHE_DIR", "DUMP_DIR", "NVTX"),
+    *("ARENA_BYTES", "COMBINE", "COPIES", "HANDLES", "CACHE_DIR", "DUMP_DIR", "NVTX"),
 )
 
 
@@ -68,6 +68,10 @@ def bulk_copies() -> bool:
     return _choice("copies", None, ("bulk", "plain")) == "bulk"
 
 
+def handles() -> str:
+    return _choice("handles", None, ("ipc", "fd", "fabric", "host"))
+
+
 def nvtx() -> bool:
     return _choice("nvtx", None, ("0", "1")) == "1"
 
@@ -86,7 +90,7 @@ def dump_dir() -> Path | None:
 
 def check_variables() -> None:
     """Refuse a bad value at once, and not as a reason why the fast path cannot start."""
-    for read in (arena_bytes, combine_pulls, bulk_copies, nvtx):
+    for read in (arena_bytes, combine_pulls, bulk_copies, handles, nvtx):
         read()
 
 

@@ -7,10 +7,7 @@
 namespace deep_ep_fast {
 namespace {
 
-constexpr u64 kPageBytes = 2 << 20;  // Smaller allocations would share a page with strangers.
 constexpr u64 kSmallestSegmentBytes = 32 << 20;
-
-u64 whole_pages(u64 bytes) { return (bytes + kPageBytes - 1) / kPageBytes * kPageBytes; }
 
 thread_local std::shared_ptr<Arena> serving_arena;
 thread_local OnMiss serving_on_miss = OnMiss::kRefuse;
@@ -28,12 +25,10 @@ Claims& claims() {
 
 }  // namespace
 
-Allocation::~Allocation() {
-  cu::release_in_background(context, [address = address] { cu::driver().free(address); });
-}
-
-Arena::Arena(int device, u64 max_bytes)
-    : context_(cu::primary_context(device)), max_bytes_(max_bytes / kPageBytes * kPageBytes) {}
+Arena::Arena(int device, u64 max_bytes, HandleKind kind)
+    : kind(kind),
+      context_(cu::primary_context(device)),
+      max_bytes_(max_bytes / kPageBytes * kPageBytes) {}
 
 u64 Arena::bytes() const {
   const std::lock_guard lock(mutex_);
@@ -81,12 +76,6 @@ std::map<u32, std::shared_ptr<Allocation>> Arena::take_idle_segments() {
   return idle;
 }
 
-std::shared_ptr<Allocation> Allocation::attempt(cu::Handle context, u64 bytes) {
-  cu::Address address;
-  if (cu::driver().allocate.unchecked(&address, bytes) != cu::kSuccess) return nullptr;
-  return std::make_shared<Allocation>(context, address);
-}
-
 Segment* Arena::find_or_add_segment(u64 bytes) {
   size_t place = segments_.size();
   for (Segment& segment : segments_) {
@@ -100,12 +89,9 @@ Segment* Arena::find_or_add_segment(u64 bytes) {
   const u64 wanted = std::max({bytes, smallest, whole_pages(bytes_ / 8)});
   Segment segment{};
   segment.bytes = std::min(wanted, max_bytes_ - bytes_);
-  segment.memory = Allocation::attempt(context_, segment.bytes);
-  const auto export_memory = cu::driver().export_memory.unchecked;
-  if (!segment.memory || export_memory(&segment.entry.handle, segment.memory->address)) {
-    return nullptr;
-  }
-  segment.entry.serial = ++last_serial_;
+  segment.memory = Allocation::attempt(context_, segment.bytes, kind);
+  if (!segment.memory) return nullptr;
+  segment.entry = {segment.memory->handle, ++last_serial_};
   bytes_ += segment.bytes;
   segments_.resize(std::max(segments_.size(), place + 1));
   return &(segments_[place] = std::move(segment));
@@ -131,7 +117,7 @@ void* Arena::allocate(size_t bytes) {
     offset = segment->claimed_bytes;
     segment->claimed_bytes += whole_pages(bytes);
   } else if (serving_on_miss == OnMiss::kClaimOrSpill) {
-    owner = Allocation::attempt(arena.context_, bytes);
+    owner = Allocation::attempt(arena.context_, bytes, kIpc);
     arena.has_spilled_ = true;
     if (!owner) return nullptr;
   } else {

@@ -9,22 +9,9 @@
 #include <optional>
 #include <vector>
 
-#include "driver.h"
+#include "memory.h"
 
 namespace deep_ep_fast {
-
-// One device allocation, freed when neither the arena nor torch holds any of it.
-struct Allocation {
-  Allocation(cu::Handle context, cu::Address address) : context(context), address(address) {}
-  Allocation(const Allocation&) = delete;
-  ~Allocation();
-
-  // Null if there is no memory.
-  static std::shared_ptr<Allocation> attempt(cu::Handle context, u64 bytes);
-
-  const cu::Handle context;
-  const cu::Address address;
-};
 
 struct Segment {
   std::shared_ptr<Allocation> memory;  // Null if its place in the directory is free.
@@ -45,7 +32,9 @@ enum class OnMiss {
 // Torch claims parts of a segment and caches them. The segment is idle once all have come back.
 class Arena {
  public:
-  Arena(int device, u64 max_bytes);
+  Arena(int device, u64 max_bytes, HandleKind kind);
+
+  const HandleKind kind;  // Of all memory that the group shares.
 
   u64 bytes() const;
   u64 room() const;  // The largest claim that could succeed.

@@ -47,6 +47,14 @@ void deal_combine(ExchangeArgs& args, u32 num_warps) {
   work.stages_own_rows |= overwrites_x || local.is_expanded || local.results[kWeights] != 0;
 }
 
+// Each block makes about one put. Only a combine's kernel knows its rows, and may then make fewer.
+void deal_puts(ExchangeArgs& args, const Node& node, bool is_dispatch, u32 blocks) {
+  const u64 most = std::max((blocks - 1) / (node.num_ranks - node.num_nvl_peers), 1u);
+  const u64 tokens = args.local.num_tokens,
+            wanted = 1 + tokens * args.local.row_bytes / kSmallestPutBytes;
+  args.work.puts_per_peer = is_dispatch ? std::min({most, tokens, wanted}) : most;
+}
+
 }  // namespace
 
 void DecodeCall::launch_padded(Batch& batch, const PaddedLaunch& launch) const {
@@ -61,7 +69,8 @@ void DecodeCall::launch_padded(Batch& batch, const PaddedLaunch& launch) const {
   local.summary.counts = launch.results[2];
   PlanLayout& plan = args.plan;
   for (u64* part : {&plan.plan_id, &plan.ranges, &plan.routes, &plan.num_routes,
-                    &plan.source_tokens, &plan.sent_ids, &plan.own_rows}) {
+                    &plan.source_tokens, &plan.sent_ids, &plan.own_rows, &plan.sent_routes,
+                    &plan.sent_starts, &plan.return_starts}) {
     *part = launch.results[3] + 4 * *part;
   }
   launch_kernel(batch, is_dispatch_ ? "padded_dispatch" : "padded_combine", args);
@@ -86,29 +95,13 @@ void DecodeCall::launch_kernel(Batch& batch, const char* kernel, ExchangeArgs& a
   args.work.stages_own_rows = !(args.sends && args.receives);  // A hook reads none of the inputs.
   if (is_dispatch_) {
     deal_dispatch(args, std::max(grid.blocks - 1, 1u) * kBlockWarps);  // One block routes.
-    const u32 table_bytes = 4 * (queue.num_ranks() + 2) * args.local.experts_per_rank;
+    const u32 table_bytes = 4 * (queue.node().num_ranks + 2) * args.local.experts_per_rank;
     grid.shared_bytes = std::max(fit_router(args.local), table_bytes);
   } else {
     deal_combine(args, grid.blocks * kBlockWarps);
   }
+  if (queue.node().num_nodes > 1) deal_puts(args, queue.node(), is_dispatch_, grid.blocks);
   batch.launch(kernel, grid, &args);
-}
-
-void RdmaDecodeCall::launch_padded(Batch& batch, const PaddedLaunch& launch) const {
-  DecodeArgs args{};
-  args.call = call, args.call.tag = launch.tag, args.is_captured = batch.is_captured();
-  args.x = launch.given[kRows], args.topk_idx = launch.given[kIds];
-  args.topk_weights = launch.given[kWeights];
-  args.result = launch.results[0], args.scales = launch.results[1];
-  args.counts = launch.results[2], args.plan = launch.results[3];
-  args.received = launch.received, args.waited = launch.waited;
-  args.num_tokens = launch.num_tokens, args.index_bytes = launch.index_bytes;
-  args.hook_cell = launch.sends && launch.receives ? -1 : launch.hook_cell;
-  args.shape = shape;
-  for (int i = launch.sends ? 0 : 3; i < (launch.receives ? 6 : 3); ++i) {
-    const auto& [kernel, blocks, threads] = kernels[i];
-    batch.launch(kernel, {blocks, threads, 0}, &args);
-  }
 }
 
 }  // namespace deep_ep_fast

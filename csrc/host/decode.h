@@ -15,7 +15,7 @@ struct PaddedLaunch {
   u32 num_tokens, index_bytes;
 };
 
-// Within a node, a launch is one kernel.
+// A launch is one kernel.
 class DecodeCall {
  public:
   // `fixed` has the call, the receive buffers and the layout in them; for padded rows also the
@@ -44,16 +44,6 @@ class DecodeCall {
   const ExchangeArgs fixed_;
   const bool is_dispatch_, launches_early_;
   const u32 blocks_;
-};
-
-// Between nodes, three kernels send and three receive.
-struct RdmaDecodeCall {
-  Queue& queue;
-  std::array<std::tuple<std::string, unsigned, unsigned>, 6> kernels;  // With blocks and threads.
-  Call call;
-  DecodeShape shape;
-
-  void launch_padded(Batch& batch, const PaddedLaunch& launch) const;
 };
 
 }  // namespace deep_ep_fast

@@ -24,6 +24,23 @@ struct Uuid {
   char bytes[16];
 };
 
+using PhysicalMemory = u64;
+
+struct MemoryLocation {
+  int type, id;
+};
+
+struct MemoryProperties {
+  int type, handle_kinds;
+  MemoryLocation location;
+  u64 unused[2];
+};
+
+struct MemoryAccess {
+  MemoryLocation location;
+  int flags;
+};
+
 struct LaunchAttribute {
   int id;
   alignas(8) int value;
@@ -42,7 +59,8 @@ constexpr unsigned kLazyEnablePeerAccess = 1, kNonBlockingStream = 1, kEventWith
 constexpr unsigned kPortableMappedHostMemory = 3;
 constexpr unsigned kExternalEvent = 1;  // Under capture: a node that waits or records on replay.
 constexpr unsigned kNoDestructorSync = 1, kMoveUserObject = 1;
-constexpr int kRelaxedCaptureMode = 2;
+constexpr int kRelaxedCaptureMode = 2, kPinned = 1, kReadAndWrite = 3;
+constexpr int kDeviceLocation = 1, kNumaLocation = 3, kDescriptorHandle = 1, kFabricHandle = 8;
 constexpr int kProgrammaticStreamSerialization = 6;                // A launch attribute.
 constexpr int kMaxDynamicSharedBytes = 8, kStaticSharedBytes = 1;  // Function attributes.
 constexpr int kMaxSharedBytesPerBlock = 97;                        // A device attribute.
@@ -69,9 +87,19 @@ constexpr int kPeerAccess = 2, kPeerAtomics = 3;                   // Attributes
   X(upload, cuMemcpyHtoDAsync_v2, Address, const void*, size_t, Handle)                            \
   X(download, cuMemcpyDtoHAsync_v2, void*, Address, size_t, Handle)                                \
   X(copy, cuMemcpyDtoDAsync_v2, Address, Address, size_t, Handle)                                  \
-  X(export_memory, cuIpcGetMemHandle, IpcHandle*, Address)                                         \
-  X(map_memory, cuIpcOpenMemHandle_v2, Address*, IpcHandle, unsigned)                              \
+  X(export_memory, cuIpcGetMemHandle, MemoryHandle::Words*, Address)                               \
+  X(map_memory, cuIpcOpenMemHandle_v2, Address*, MemoryHandle::Words, unsigned)                    \
   X(unmap_memory, cuIpcCloseMemHandle, Address)                                                    \
+  X(context_device, cuCtxGetDevice, int*)                                                          \
+  X(create_physical, cuMemCreate, PhysicalMemory*, size_t, const MemoryProperties*, u64)           \
+  X(release_physical, cuMemRelease, PhysicalMemory)                                                \
+  X(export_physical, cuMemExportToShareableHandle, void*, PhysicalMemory, int, u64)                \
+  X(import_physical, cuMemImportFromShareableHandle, PhysicalMemory*, const void*, int)            \
+  X(reserve_addresses, cuMemAddressReserve, Address*, size_t, size_t, Address, u64)                \
+  X(free_addresses, cuMemAddressFree, Address, size_t)                                             \
+  X(map_physical, cuMemMap, Address, size_t, size_t, PhysicalMemory, u64)                          \
+  X(unmap_physical, cuMemUnmap, Address, size_t)                                                   \
+  X(set_access, cuMemSetAccess, Address, size_t, const MemoryAccess*, size_t)                      \
   X(load_module, cuModuleLoadData, Handle*, const void*)                                           \
   X(unload_module, cuModuleUnload, Handle)                                                         \
   X(find_function, cuModuleGetFunction, Handle*, Handle, const char*)                              \

@@ -16,41 +16,71 @@ static bool has_memory(int process) {
   return pages != 0;
 }
 
+// A message's body is text or counts. Only on one node does a rank get those of all experts.
+static u32 message_bytes(int num_ranks, bool spans_nodes) {
+  const int counts = 4 * (num_ranks + kMaxExperts / (spans_nodes ? num_ranks : 1));
+  return (sizeof(Header) + std::max(counts, kReasonBytes) + 127) / 128 * 128;
+}
+
+u64 staging_offset(int num_ranks, bool spans_nodes) {
+  const u64 num_messages = kBanks * (1 + spans_nodes) * num_ranks;
+  return sizeof(Region) + num_messages * message_bytes(num_ranks, spans_nodes);
+}
+
 Endpoint::Endpoint(int device, int rank, int num_ranks, u64 stream, std::shared_ptr<Arena> arena)
-    : ReportingQueue(device, stream), arena_(std::move(arena)) {
-  node_.report = reinterpret_cast<Report*>(report_on_device_);
-  node_.rank = rank;
-  node_.num_ranks = num_ranks;
-  first_argument_ = &node_;
+    : Queue(device, stream), arena_(std::move(arena)) {
+  node_.rank = rank, node_.num_ranks = num_ranks;
 }
 
-IpcHandle Endpoint::allocate_region(u64 staging_bytes_per_peer) {
-  const cu::ContextScope scope(context_);
-  cu::Address address;
-  node_.staging_bytes_per_peer = staging_bytes_per_peer;
-  driver().allocate(&address, region_bytes());
-  regions_[node_.rank] = node_.region = reinterpret_cast<Region*>(address);
-  group_ = {&node_.region->control.outcome, nullptr, node_.rank, node_.num_ranks};
+// Only `release` knows when the peers have finished with the region. Without it, that stays.
+Endpoint::~Endpoint() {
+  if (region_) new std::shared_ptr(region_);
+}
+
+void Endpoint::set_region(cu::Address address) {
+  Region* const region = node_.region = reinterpret_cast<Region*>(address);
+  node_.message_bytes = message_bytes(node_.num_ranks, spans_nodes());
+  group_ = {&region->control.outcome, spans_nodes() ? &region->topology : nullptr, node_.rank,
+            node_.num_ranks};
   driver().set_bytes(address, 0, sizeof(Region), stream_);
-  upload(node_.region->mappings.regions[node_.rank], address, stream_);
-  IpcHandle handle;
-  driver().export_memory(&handle, address);
-  return handle;
 }
 
-cu::Address Endpoint::map(const IpcHandle& memory) {
+MemoryHandle Endpoint::allocate_region(u64 staging_bytes_per_peer) {
+  const cu::ContextScope scope(context_);
+  node_.staging_offset = staging_offset(node_.num_ranks, false);
+  node_.staging_bytes_per_peer = staging_bytes_per_peer;
+  region_ = std::make_shared<Allocation>(context_, region_bytes(), arena_->kind);
+  set_region(region_->address);
+  regions_[node_.rank] = node_.region;
+  upload(node_.region->mappings.regions[node_.rank], region_->address, stream_);
+  return region_->handle;
+}
+
+void Endpoint::adopt_regions(const std::vector<u64>& regions, const TopologyTable& topology,
+                             u64 transport) {
+  const cu::ContextScope scope(context_);
+  const int rank = node_.rank, num_ranks = node_.num_ranks;
+  node_.local_rank = topology.local[rank], node_.transport = transport;
+  node_.num_nvl_peers = std::count(topology.node, topology.node + num_ranks, topology.node[rank]);
+  node_.num_nodes = 1 + *std::max_element(topology.node, topology.node + num_ranks);
+  node_.num_channels = std::count(topology.gateway, topology.gateway + num_ranks, rank);
+  node_.staging_offset = staging_offset(num_ranks, true);
+  set_region(regions.at(rank));
+  driver().upload(reinterpret_cast<cu::Address>(node_.region->mappings.regions), regions.data(),
+                  sizeof(u64) * regions.size(), stream_);
+  upload(node_.region->topology, topology, stream_);
+}
+
+cu::Address Endpoint::map(const MemoryHandle& memory) {
   const cu::ContextScope scope(context_);
   const cu::RelaxedCaptureScope relaxed;
-  cu::Address address;
-  driver().map_memory(&address, memory, cu::kLazyEnablePeerAccess);
-  return mapped_recv_buffers_.emplace_back(address);
+  return mapped_recv_buffers_.emplace_back(Mapping::open(memory)).address;
 }
 
-void Endpoint::connect(int peer, const IpcHandle& region) {
+void Endpoint::connect(int peer, const MemoryHandle& region) {
   const cu::ContextScope scope(context_);
-  cu::Address address;
-  driver().map_memory(&address, region, cu::kLazyEnablePeerAccess);
-  regions_[peer] = mapped_regions_.emplace_back(reinterpret_cast<Region*>(address));
+  const cu::Address address = mapped_regions_.emplace_back(Mapping::open(region)).address;
+  regions_[peer] = reinterpret_cast<Region*>(address);
   upload(node_.region->mappings.regions[peer], address, stream_);
   order_.include(stream_);
 }
@@ -64,49 +94,51 @@ void Endpoint::reset(u64 epoch, u64 recv_buffer_epoch) {
   // Epochs are even, and 0 may come up before a bank has been used.
   driver().set_bytes(reinterpret_cast<cu::Address>(control.opened), 1, sizeof(control.opened),
                      stream_);
+  if (spans_nodes()) {
+    driver().set_bytes(reinterpret_cast<cu::Address>(&control) + node_.staging_offset, 0,
+                       sizeof(ChunkFlags), stream_);
+  }
   upload(control.epoch, epoch, stream_);
-  RecvBufferControl recv_buffer{};
-  recv_buffer.clock = recv_buffer_epoch << kTicketBits;
+  RecvBufferControl& recv_buffer = control.recv_buffer;
+  upload(recv_buffer.clock, recv_buffer_epoch << kTicketBits, stream_);
+  u64 counts[kRecvSlots][kMaxRanks];
   for (int slot = 0; slot < kRecvSlots; ++slot) {
     // The first epoch that falls into this slot.
-    const u64 count = count_before(recv_buffer_epoch + (slot - recv_buffer_epoch) % kRecvSlots);
-    std::fill_n(recv_buffer.arrived[slot], kMaxPeers, count);
-    std::fill_n(recv_buffer.emptied[slot], kMaxPeers, count);
+    std::fill_n(counts[slot], kMaxRanks,
+                count_before(recv_buffer_epoch + (slot - recv_buffer_epoch) % kRecvSlots));
   }
-  upload(control.recv_buffer, recv_buffer, stream_);
+  for (auto* counters : {&recv_buffer.arrived, &recv_buffer.posted, &recv_buffer.emptied})
+    upload(*counters, counts, stream_);
   order_.include(stream_);
 }
 
-std::optional<std::pair<cu::Address, IpcHandle>> Endpoint::add_recv_buffer(u64 bytes) {
+std::optional<std::pair<cu::Address, MemoryHandle>> Endpoint::add_recv_buffer(u64 bytes) {
   const cu::ContextScope scope(context_);
   const cu::RelaxedCaptureScope relaxed;
-  const std::shared_ptr<Allocation> recv_buffer = Allocation::attempt(context_, bytes);
+  const std::shared_ptr<Allocation> recv_buffer =
+      Allocation::attempt(context_, bytes, arena_->kind);
   if (!recv_buffer) return std::nullopt;
-  const cu::Address address = recv_buffers_.emplace_back(recv_buffer)->address;
-  IpcHandle handle;
-  driver().export_memory(&handle, address);
-  return std::pair{address, handle};
+  recv_buffers_.push_back(recv_buffer);
+  return std::pair{recv_buffer->address, recv_buffer->handle};
 }
 
 std::vector<cu::Address> Endpoint::staging() const {
   std::vector<cu::Address> addresses;
-  for (Region* region : regions_) addresses.push_back(reinterpret_cast<cu::Address>(region + 1));
+  for (Region* region : regions_)
+    addresses.push_back(reinterpret_cast<cu::Address>(region) + node_.staging_offset);
   return addresses;
 }
 
 void Endpoint::update_mappings(Batch& batch) {
-  if (batch.is_captured() || report_->abort == 1 + generation_) return;
+  if (spans_nodes() || batch.is_captured() || report_->abort == 1 + generation_) return;
   if (arena_->last_serial() != last_published_) publish_directory(batch.stream());
   // Mapping may wait for our earlier kernels. That is safe here: whatever they await, peers have
   // launched before they can get to this point themselves.
   for (int peer = 0; peer < node_.num_ranks; ++peer) map_peer_segments(peer, batch.stream());
 }
 
-void Endpoint::launch_layout(Batch& batch, LayoutArgs args, u32 index_bytes, u64) {
-  batch.launch(index_bytes == 8 ? "layout_int64" : "layout_int32", {1, kCountingThreads, 0}, &args);
-}
-
 bool Endpoint::locate_rows(MoveArgs& args) const {
+  if (spans_nodes()) return false;
   const u32 last_serial = last_reachable_serial();
   for (int field = 0; field < kNumFields; ++field) {
     const u64 rows = field == kRows && args.num_expanded != 0 ? args.num_expanded : args.num_rows;
@@ -125,6 +157,12 @@ void Endpoint::launch_move(Batch& batch, MoveArgs& args, const MoveShape& shape)
   args.buffer_bytes = grid.buffer_bytes, args.stream_warps = grid.stream_warps;
   args.ring_slots = grid.ring_slots, args.ring_slot_rows = grid.ring_slot_rows;
   args.part_bytes = grid.part_bytes;
+  if (spans_nodes()) {
+    RdmaMoveArgs between_nodes{args, shape.chunks, shape.is_gather};
+    batch.launch("open_move", {1, 32, 0}, &between_nodes);
+    batch.launch(shape.kernel, {grid.blocks, grid.threads, grid.shared_bytes}, &between_nodes);
+    return batch.launch("close_move", {grid.blocks, kRdmaThreads, 0}, &between_nodes);
+  }
   batch.launch(sums ? "gather_expanded" : shape.kernel.c_str(),
                {grid.blocks, grid.threads, grid.shared_bytes}, &args);
 }
@@ -164,16 +202,16 @@ void Endpoint::map_peer_segments(int peer, cu::Handle stream) {
     const auto is_next = [&](const DirectoryEntry& one) { return one.serial == last_mapped + 1; };
     const u32 place = std::find_if(directory, std::end(directory), is_next) - directory;
     if (place == kMaxSegments) continue;  // It has been given back since.
-    cu::Address address;
-    if (driver().map_memory.unchecked(&address, directory[place].handle,
-                                      cu::kLazyEnablePeerAccess)) {
+    try {
+      mapped_segments_[{peer, last_mapped + 1}] = Mapping::open(directory[place].handle);
+    } catch (const CudaError&) {
       // Until it is confirmed, the peer's rows keep to the rings. The cause may pass, as when we
       // still map what an earlier group had at that address.
       calls_until_mapping_[peer] = kCallsBetweenAttempts;
       break;
     }
-    mapped_segments_[{peer, last_mapped + 1}] = address;
-    upload(mappings.segments[peer][place], address, stream);
+    upload(mappings.segments[peer][place], mapped_segments_[{peer, last_mapped + 1}].address,
+           stream);
   }
   upload(mappings.num_mapped[peer], last_mapped, stream);
 }
@@ -204,26 +242,31 @@ void Endpoint::unmap_segments(int peer, const std::vector<u32>& serials) {
   const cu::ContextScope scope(context_);
   for (const u32 serial : serials) {
     if (const auto found = mapped_segments_.extract({peer, serial})) {
-      driver().unmap_memory(found.mapped());
+      found.mapped().close();
     }
   }
 }
 
-// Memory must outlive its mappings, and a slower peer's kernels still write to ours. So each rank
-// unmaps, tells its peers, and frees only once all of them have done the same or have died.
+// With CUDA IPC, memory must outlive its mappings, and a slower peer's kernels still write to ours.
+// So each rank unmaps, tells its peers, and frees only once all of them have done the same or have
+// died. With the other handles, the driver keeps memory for as long as anyone maps it.
 void Endpoint::release() {
   if (is_released_) return;
-  std::vector<cu::Address> mapped = mapped_recv_buffers_;
-  for (const auto& [_, address] : mapped_segments_) mapped.push_back(address);
+  if (arena_->kind != kIpc) processes_.clear();
+  std::vector<Mapping> mapped = mapped_recv_buffers_;
+  for (const auto& [_, mapping] : mapped_segments_) mapped.push_back(mapping);
   // The closure owns our memory from here on, so the memory goes when the closure does.
   release_with([mapped, regions = mapped_regions_, node = node_, processes = processes_,
-                stream = copy_stream_, arena = std::move(arena_),
+                stream = copy_stream_, region = std::move(region_), arena = std::move(arena_),
                 recv_buffers = std::move(recv_buffers_), withdrawn = std::move(withdrawn_)] {
-    for (const cu::Address address : mapped) driver().unmap_memory(address);
-    for (Region* theirs : regions) {
-      upload(theirs->mappings.has_unmapped[node.rank], 1u, stream);
-      driver().sync_stream(stream);
-      driver().unmap_memory(reinterpret_cast<cu::Address>(theirs));
+    for (const Mapping& mapping : mapped) mapping.close();
+    for (const Mapping& theirs : regions) {
+      if (theirs.virtual_bytes == 0) {
+        upload(reinterpret_cast<Region*>(theirs.address)->mappings.has_unmapped[node.rank], 1u,
+               stream);
+        driver().sync_stream(stream);
+      }
+      theirs.close();
     }
     std::chrono::milliseconds nap{1};
     for (int peer = 0; peer < int(processes.size()) && !cu::is_exiting();) {
@@ -236,7 +279,6 @@ void Endpoint::release() {
         nap = std::min(2 * nap, std::chrono::milliseconds(100));
       }
     }
-    if (node.region) driver().free(reinterpret_cast<cu::Address>(node.region));
   });
 }
 

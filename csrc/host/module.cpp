@@ -23,9 +23,15 @@ void exchange_headers(Queue& queue, u64 stream, u64 tag, u64 request_id, const C
 void layout(Queue& queue, u64 stream, u64 topk_idx, i32 num_tokens, i32 topk, u32 index_bytes,
             i32 num_experts, const Fields& results) {
   Batch batch(queue, stream, Replays::kOrdered);
-  queue.launch_layout(batch,
-                      {topk_idx, results[0], results[2], results[3], num_tokens, topk, num_experts},
-                      index_bytes, results[1]);
+  LayoutArgs args{topk_idx,   results[0], results[1], results[2],
+                  results[3], num_tokens, topk,       num_experts};
+  batch.launch(index_bytes == 8 ? "layout_int64" : "layout_int32", {1, kCountingThreads, 0}, &args);
+}
+
+void try_sharing(int device, HandleKind kind) {
+  const cu::Handle context = cu::primary_context(device);
+  const cu::ContextScope scope(context);
+  Allocation(context, 1, kind);
 }
 
 u64 new_stream(int device) {
@@ -35,21 +41,44 @@ u64 new_stream(int device) {
   return reinterpret_cast<u64>(stream);
 }
 
-std::vector<int> ranks_in(u32 mask) {
+std::vector<int> ranks_in(const u32* words, int num_words = kMaxRankWords, int first_rank = 0) {
   std::vector<int> ranks;
-  for (; mask != 0; mask &= mask - 1) ranks.push_back(__builtin_ctz(mask));
+  for (int bit = 0; bit < 32 * num_words; ++bit) {
+    if (words[bit / 32] >> bit % 32 & 1) ranks.push_back(first_rank + bit);
+  }
   return ranks;
 }
 
 // Blocks that have nothing to send are a phase ahead of the others.
-std::optional<EarliestWait> earliest_wait(const Report& report) {
-  for (u32 phase = 0; phase < kNumPhases; ++phase) {
-    const Wait wait = report.waits[phase];
-    if (wait.awaited == 0) continue;
-    return EarliestWait{Phase(phase),          0, wait.tag, wait.epoch, wait.waited_ns,
-                        ranks_in(wait.awaited)};
+std::optional<Wait> earliest_wait(const Report& report) {
+  const auto place = [](const Wait& wait) { return std::pair{wait.phase, wait.order}; };
+  std::optional<Wait> earliest;
+  for (const Wait& record : report.waits) {
+    if (!read_fresh(record.is_open)) continue;
+    const Wait wait = record;
+    if (!earliest || place(wait) < place(*earliest)) earliest = wait;
+    if (place(wait) != place(*earliest)) continue;
+    for (int word = 0; word < kMaxRankWords; ++word) earliest->awaited[word] |= wait.awaited[word];
   }
-  return std::nullopt;
+  return earliest;
+}
+
+// The failure's kind, the rank that declared it, and those that it awaited.
+auto blame(const Report& report) {
+  const u64 failure = read_fresh(report.failure);
+  const u32 awaited = failure;
+  return std::tuple{kind_of(failure), failure >> 36 & 511,
+                    ranks_in(&awaited, 1, 32 * (failure >> 32 & 15))};
+}
+
+// Each one's tag and epoch, and whether it is of low-latency mode, and finished.
+auto progress_records(const Report& report) {
+  std::vector<std::tuple<u64, u64, bool, bool>> records;
+  for (const auto [tag, progress] : report.progress_records) {
+    if (tag == 0) continue;
+    records.emplace_back(tag, progress >> 2, progress & kLowLatencyFlag, progress & kFinishedFlag);
+  }
+  return records;
 }
 
 void bind_reports(py::module_& module) {
@@ -79,31 +108,50 @@ void bind_reports(py::module_& module) {
       .value("HEADERS", kHeaders)
       .value("RINGS", kRings)
       .value("CLOSING", kClosing);
-  py::class_<EarliestWait>(module, "Wait")
-      .READ_ONLY(EarliestWait, phase)
-      .READ_ONLY(EarliestWait, order)
-      .READ_ONLY(EarliestWait, tag)
-      .READ_ONLY(EarliestWait, epoch)
-      .READ_ONLY(EarliestWait, waited_ns)
-      .READ_ONLY(EarliestWait, awaited);
-  bind_counters<Counters>(module, "Counters");
-  bind_report<Report>(module, "Report")
+  py::class_<Wait>(module, "Wait")
+      .READ_ONLY(Wait, phase)
+      .READ_ONLY(Wait, order)
+      .READ_ONLY(Wait, tag)
+      .READ_ONLY(Wait, epoch)
+      .READ_ONLY(Wait, waited_ns)
+      .def_property_readonly("awaited", [](const Wait& self) { return ranks_in(self.awaited); });
+  py::class_<Counters>(module, "Counters")
+      .ARRAY(Counters, calls)
+      .ARRAY(Counters, bytes_sent)
+      .ARRAY(Counters, waited_ns);
+  py::class_<Report>(module, "Report")
+      .READ_ONLY(Report, rejection)
+      .READ_ONLY(Report, heartbeat)
+      .READ_ONLY(Report, timeout_ns)
+      .READ_ONLY(Report, operation)
+      .READ_ONLY(Report, failed_tag)
+      .def("progress_records", &progress_records)
       .def("earliest_wait", &earliest_wait)
-      .def("blame",
-           [](const Report& self) {
-             const u64 failure = read_fresh(self.failure);
-             return std::pair{failure >> 32 & 0xff, ranks_in(failure)};
+      .def("blame", &blame)
+      .def("members", [](const Report& self) { return ranks_in(self.members); })
+      .def("arriving_rows", [](const Report& self, int rank) { return self.arriving_rows[rank]; })
+      .def("expert_counts",
+           [](const Report& self, int count) {
+             return std::vector<i64>(self.expert_counts, self.expert_counts + count);
            })
-      .def("members", [](const Report& self) { return ranks_in(self.members); });
+      .def("header", [](const Report& self, int rank) { return self.headers[rank]; })
+      .def("reason", [](const Report& self, int rank) {
+        return py::bytes(self.reasons[rank], strnlen(self.reasons[rank], kReasonBytes));
+      });
 }
 
 void bind_arena(py::module_& module) {
+  py::enum_<HandleKind>(module, "HandleKind")
+      .value("IPC", kIpc)
+      .value("FD", kDescriptor)
+      .value("FABRIC", kFabric)
+      .value("HOST", kHostDescriptor);
   py::enum_<OnMiss>(module, "OnMiss")
       .value("REFUSE", OnMiss::kRefuse)
       .value("CLAIM_OR_REFUSE", OnMiss::kClaimOrRefuse)
       .value("CLAIM_OR_SPILL", OnMiss::kClaimOrSpill);
   py::class_<Arena, std::shared_ptr<Arena>>(module, "Arena")
-      .def(py::init<int, u64>())
+      .def(py::init<int, u64, HandleKind>(), py::arg(), py::arg(), py::arg("kind") = kIpc)
       .def_property_readonly("bytes", &Arena::bytes)
       .def_property_readonly("room", &Arena::room)
       .def("take_spill", &Arena::take_spill);
@@ -125,18 +173,40 @@ void bind_queues(py::module_& module) {
       .def("include", &Queue::include, WithoutGil())
       .def("include_replays_on", &Queue::include_replays_on, WithoutGil())
       .def("await_idle", &Queue::await_idle, WithoutGil())
-      .def_property_readonly("generation", &Queue::generation)
+      .def("await_request", &Queue::await_request, WithoutGil())
+      .def("set_abort", &Queue::set_abort)
+      .def_property_readonly("report", &Queue::report, py::return_value_policy::reference)
+      .def("take_new_masks", &Queue::take_new_masks)
+      .def("has_failed", &Queue::has_failed)
       .def("has_ended", &Queue::has_ended);
   bind_struct<MaskArgs>(module, "MaskArgs")
       .FIELD(MaskArgs, status)
-      .FIELD(MaskArgs, to_mask)
-      .FIELD(MaskArgs, to_unmask)
+      .FIELD(MaskArgs, drains)
+      .FIELD(MaskArgs, rank)
+      .FIELD(MaskArgs, is_masked)
       .FIELD(MaskArgs, restarts)
       .FIELD(MaskArgs, epoch)
       .FIELD(MaskArgs, recv_buffer_epoch);
-  bind_endpoint<Endpoint>(module, "Endpoint")
+  bind_struct<TopologyTable>(module, "TopologyTable")
+      .ARRAY(TopologyTable, pe)
+      .ARRAY(TopologyTable, node)
+      .ARRAY(TopologyTable, local)
+      .ARRAY(TopologyTable, place)
+      .ARRAY(TopologyTable, gateway)
+      .ARRAY(TopologyTable, channel)
+      .ARRAY(TopologyTable, own_gateway)
+      .ARRAY(TopologyTable, own_channel)
+      .ARRAY(TopologyTable, first_member)
+      .ARRAY(TopologyTable, members)
+      .ARRAY(TopologyTable, neighbours)
+      .ARRAY(TopologyTable, channel_sources);
+  py::class_<Endpoint, Queue>(module, "Endpoint")
       .def(py::init<int, int, int, u64, std::shared_ptr<Arena>>())
       .def("allocate_region", &Endpoint::allocate_region)
+      .def("adopt_regions", &Endpoint::adopt_regions, WithoutGil())
+      .def("reset", &Endpoint::reset, WithoutGil())
+      .def("counters", &Endpoint::counters, WithoutGil())
+      .def("release", &Endpoint::release)
       .def("connect", &Endpoint::connect, WithoutGil())
       .def("add_recv_buffer", &Endpoint::add_recv_buffer)
       .def("drop_last_recv_buffer", &Endpoint::drop_last_recv_buffer)
@@ -159,15 +229,25 @@ PYBIND11_MODULE(_native, module) {
   py::register_exception<CudaError>(module, "CudaError", base);
 
   module.attr("MAX_PEERS") = kMaxPeers;
+  module.attr("MAX_MEMBERS") = kMaxMembers;
   module.attr("MAX_RING_SLOTS") = kMaxRingSlots;
   module.attr("MAX_WORKER_WARPS") = kMaxWorkerWarps;
   module.attr("SITE_BITS") = kSiteBits;
   module.attr("GENERATION_BIT") = kGenerationBit;
   module.attr("RECV_SLOTS") = kRecvSlots;
   module.attr("HOOK_CELLS") = kHookCells;
+  module.attr("RDMA_THREADS") = kRdmaThreads;
+  module.attr("CHUNK_FLAGS_BYTES") = sizeof(ChunkFlags);
+  module.attr("MANIFEST_BYTES") = kManifestBytes;
+  module.attr("REQUEST_BYTES") = kRequestBytes;
+  module.attr("MAX_CHUNK_TOKENS") = kMaxChunkTokens;
+  module.attr("MAX_CHUNK_SLOTS") = kMaxChunkSlots;
+  module.attr("MAX_LINK_SLOTS") = kMaxLinkSlots;
+  module.def("staging_offset", &staging_offset);
   module.def("kinds", &kinds);
   module.def("driver_version", &driver_version);
   module.def("device_uuid", &device_uuid);
+  module.def("try_sharing", &try_sharing);
   module.def("new_stream", &new_stream);
   module.def("link_to", &link_to);
   module.def("await_background_releases", &cu::await_background_releases, WithoutGil());
@@ -177,6 +257,5 @@ PYBIND11_MODULE(_native, module) {
   bind_dump_writer(module);
   bind_reports(module);
   bind_queues(module);
-  bind_rdma(module);
   bind_prepared_calls(module);
 }

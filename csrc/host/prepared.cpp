@@ -17,11 +17,11 @@ struct Carver {
 
 }  // namespace
 
-ThroughputCall::ThroughputCall(Queue& queue, const Call& call, const Constants& constants,
+ThroughputCall::ThroughputCall(Endpoint& endpoint, const Call& call, const Constants& constants,
                                const std::array<u32, kNumFields>& field_bytes,
                                const MoveShape& shape, u32 local_blocks, u32 buffer_bytes,
                                const std::optional<DecodeCall>& decode)
-    : queue_(queue),
+    : endpoint_(endpoint),
       call_(call),
       constants_(constants),
       field_bytes_(field_bytes),
@@ -29,7 +29,7 @@ ThroughputCall::ThroughputCall(Queue& queue, const Call& call, const Constants& 
       decode_(decode),
       local_blocks_(local_blocks),
       buffer_bytes_(buffer_bytes),
-      num_ranks_(queue.num_ranks()),
+      num_ranks_(endpoint.node().num_ranks),
       num_experts_(constants.args.experts_per_rank * num_ranks_),
       routes_by_ids_(constants.args.num_bins != num_ranks_) {}
 
@@ -40,7 +40,7 @@ u64 ThroughputCall::sent_words(u32 num_tokens) const {
 
 void ThroughputCall::plan(u64 stream, u64 tag, u64 request_id, const Routes& routes,
                           const Fields& given, const Fields& routing) {
-  Batch batch(queue_, stream, Replays::kOrdered);
+  Batch batch(endpoint_, stream, Replays::kOrdered);
   PlanArgs args{call_, dispatch_args(routes, given, routing, {})};
   args.call.request_id = request_id, args.call.syncs = true;
   launch_plan(batch, tag, args);
@@ -49,7 +49,7 @@ void ThroughputCall::plan(u64 stream, u64 tag, u64 request_id, const Routes& rou
 void ThroughputCall::dispatch(u64 stream, u64 tag, const Routes& routes, Fields given,
                               const Fields& routing, bool plans, const Fields& staged,
                               const Fields& results, const StatsVector& stats, int num_borrowed) {
-  Batch batch(queue_, stream, Replays::kOrdered);
+  Batch batch(endpoint_, stream, Replays::kOrdered);
   try_decode(batch, tag, routes, given, results, {}, stats);
   ElasticArgs local = dispatch_args(routes, given, routing, results);
   if (plans) {  // Room for 0 rows would mean that they are counted.
@@ -64,10 +64,10 @@ void ThroughputCall::dispatch(u64 stream, u64 tag, const Routes& routes, Fields 
   if (num_borrowed > kNumFields) {
     args.rows[kRows] = results[kRows], args.num_expanded = routes.num_rows;
   }
-  const bool is_direct = args.num_expanded != 0 && queue_.locate_rows(args);
+  const bool is_direct = args.num_expanded != 0 && endpoint_.locate_rows(args);
   if (!is_direct) args.rows[kRows] = staged[kRows], args.num_expanded = 0;
-  args.in_arena = is_direct || (num_borrowed != 0 && queue_.locate_rows(args));
-  queue_.launch_move(batch, args, shape_);
+  args.in_arena = is_direct || (num_borrowed != 0 && endpoint_.locate_rows(args));
+  endpoint_.launch_move(batch, args, shape_);
   if (!is_elastic()) return;
 
   assign(local.given, staged);
@@ -82,7 +82,7 @@ void ThroughputCall::dispatch(u64 stream, u64 tag, const Routes& routes, Fields 
 
 void ThroughputCall::combine(u64 stream, u64 tag, const Routes& routes, const Fields& given,
                              const Fields& staged, const Fields& results, const Fields& biases) {
-  Batch batch(queue_, stream, Replays::kOrdered);
+  Batch batch(endpoint_, stream, Replays::kOrdered);
   try_decode(batch, tag, routes, given, results, biases);
   const ElasticArgs local = constants_.for_call(routes, given, staged);
   if (is_elastic() && (staged[kRows] | staged[kWeights]) != 0) {
@@ -103,15 +103,15 @@ void ThroughputCall::combine(u64 stream, u64 tag, const Routes& routes, const Fi
   if (local.is_expanded && staged[kRows] == 0 && routes.num_compact != 0) {
     args.slots = local.routes.slots, args.num_expanded = routes.num_rows;
   } else {
-    args.in_arena = shape_.pulls && queue_.locate_rows(args);
+    args.in_arena = shape_.pulls && endpoint_.locate_rows(args);
   }
-  queue_.launch_move(batch, args, shape_);
+  endpoint_.launch_move(batch, args, shape_);
 }
 
 void ThroughputCall::return_rows(u64 stream, u64 tag, const Routes& routes, const Fields& given,
                                  const Fields& staged, const Fields& results, const Fields& biases,
                                  const Fields& returned, u64 scratch, u32 room, bool is_borrowed) {
-  Batch batch(queue_, stream, Replays::kOrdered);
+  Batch batch(endpoint_, stream, Replays::kOrdered);
   try_decode(batch, tag, routes, given, results, biases);
   ElasticArgs local = constants_.for_call(routes, given, staged);
   if (local.is_expanded && !local.returns_each_slot) {
@@ -132,8 +132,8 @@ void ThroughputCall::return_rows(u64 stream, u64 tag, const Routes& routes, cons
   back.is_token_in_rank = parts.is_token_in_rank, back.slots_per_expert = parts.slots_per_expert;
   launch_plan(batch, tag, {call_, back, local.routes.plan_id, i32(room)});
   MoveArgs args = move_args(tag, back, {local.given[kRows], 0, 0, parts.token_meta}, returned);
-  args.in_arena = is_borrowed && queue_.locate_rows(args);
-  queue_.launch_move(batch, args, shape_);
+  args.in_arena = is_borrowed && endpoint_.locate_rows(args);
+  endpoint_.launch_move(batch, args, shape_);
 
   assign(local.given, returned);
   assign(local.results, results);

@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "decode.h"
+#include "endpoint.h"
 
 namespace deep_ep_fast {
 
@@ -15,7 +16,7 @@ class ThroughputCall {
  public:
   // `field_bytes` are those of a staged row. Kernels that wait for no peer get up to
   // `local_blocks`, and each of their warps `buffer_bytes` of shared memory.
-  ThroughputCall(Queue& queue, const Call& call, const Constants& constants,
+  ThroughputCall(Endpoint& endpoint, const Call& call, const Constants& constants,
                  const std::array<u32, kNumFields>& field_bytes, const MoveShape& shape,
                  u32 local_blocks, u32 buffer_bytes, const std::optional<DecodeCall>& decode);
 
@@ -72,7 +73,7 @@ class ThroughputCall {
   void launch_local(Batch& batch, const char* kernel, ElasticArgs args, u32 num_rows,
                     bool copies_rows) const;
 
-  Queue& queue_;
+  Endpoint& endpoint_;
   const Call call_;
   const Constants constants_;
   const std::array<u32, kNumFields> field_bytes_;

@@ -6,8 +6,7 @@
 namespace deep_ep_fast {
 namespace {
 
-template <class Prepared>
-void launch_padded(const Prepared& prepared, u64 stream, u64 tag, bool sends, bool receives,
+void launch_padded(const DecodeCall& prepared, u64 stream, u64 tag, bool sends, bool receives,
                    i32 hook_cell, const Fields& given, const Fields& results,
                    const StatsVector& received, const StatsVector& waited, u32 num_tokens,
                    u32 index_bytes) {
@@ -53,27 +52,12 @@ void bind_structs(py::module_& module) {
       .FIELD(ElasticArgs, may_be_decoded);
   bind_struct<ExchangeArgs>(module, "ExchangeArgs")
       .FIELD(ExchangeArgs, call)
+      .FIELD(ExchangeArgs, sums_by_node)
       .FIELD(ExchangeArgs, hidden)
       .FIELD(ExchangeArgs, cast)
       .FIELD(ExchangeArgs, layout)
       .FIELD(ExchangeArgs, plan)
       .ARRAY(ExchangeArgs, recv_buffers);
-  bind_struct<DecodeShape>(module, "DecodeShape")
-      .FIELD(DecodeShape, window)
-      .FIELD(DecodeShape, slot_bytes)
-      .FIELD(DecodeShape, part_bytes)
-      .FIELD(DecodeShape, scratch_offset)
-      .FIELD(DecodeShape, plan)
-      .FIELD(DecodeShape, row_bytes)
-      .FIELD(DecodeShape, row_stride)
-      .FIELD(DecodeShape, scale_words)
-      .FIELD(DecodeShape, max_tokens)
-      .FIELD(DecodeShape, hidden)
-      .FIELD(DecodeShape, topk)
-      .FIELD(DecodeShape, experts_per_rank)
-      .FIELD(DecodeShape, max_rows)
-      .FIELD(DecodeShape, element)
-      .FIELD(DecodeShape, cast);
   bind_struct<ChunkLayout>(module, "ChunkLayout")
       .ARRAY(ChunkLayout, lags)
       .FIELD(ChunkLayout, tokens)
@@ -96,14 +80,10 @@ void bind_prepared_calls(py::module_& module) {
       .def(py::init<std::string, bool, bool, MoveGrid, MoveGrid, MoveGrid, ChunkLayout>());
   py::class_<DecodeCall>(module, "DecodeCall")
       .def(py::init<Queue&, Constants, ExchangeArgs, bool, u32, bool>(), py::keep_alive<1, 2>())
-      .def("launch_padded", &launch_padded<DecodeCall>, WithoutGil())
+      .def("launch_padded", &launch_padded, WithoutGil())
       .def("launch", &launch_decode, WithoutGil());
-  py::class_<RdmaDecodeCall>(module, "RdmaDecodeCall")
-      .def(py::init<Queue&, decltype(RdmaDecodeCall::kernels), Call, DecodeShape>(),
-           py::keep_alive<1, 2>())
-      .def("launch_padded", &launch_padded<RdmaDecodeCall>, WithoutGil());
   py::class_<ThroughputCall>(module, "ThroughputCall")
-      .def(py::init<Queue&, Call, Constants, std::array<u32, kNumFields>, MoveShape, u32, u32,
+      .def(py::init<Endpoint&, Call, Constants, std::array<u32, kNumFields>, MoveShape, u32, u32,
                     std::optional<DecodeCall>>(),
            py::keep_alive<1, 2>())
       .def("sent_words", &ThroughputCall::sent_words)

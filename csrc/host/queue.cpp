@@ -1,5 +1,7 @@
 #include "queue.h"
 
+#include <utility>
+
 namespace deep_ep_fast {
 
 using cu::driver;
@@ -18,7 +20,7 @@ Batch::Batch(Queue& queue, u64 stream, Replays replays)
 Batch::~Batch() { queue_.order_.end(stream_, capture_, replays_); }
 
 void Batch::launch(std::string_view kernel, Grid grid, void* args) {
-  launch(kernel, grid, queue_.first_argument_, args);
+  launch(kernel, grid, &queue_.node_, args);
 }
 
 void Batch::launch_local(std::string_view kernel, Grid grid, void* args) {
@@ -36,16 +38,25 @@ void Batch::launch(std::string_view kernel, Grid grid, void* first_argument, voi
   driver().launch(&config, found->second.function, parameters, nullptr);
 }
 
-Queue::Queue(int device, u64 stream, size_t report_bytes)
+Queue::Queue(int device, u64 stream)
     : device_(device),
       context_(cu::primary_context(device)),
       stream_(reinterpret_cast<cu::Handle>(stream)) {
   const cu::ContextScope scope(context_);
   driver().create_stream(&copy_stream_, cu::kNonBlockingStream);
   order_.create();
-  driver().allocate_host(&host_report_, report_bytes, cu::kPortableMappedHostMemory);
-  std::memset(host_report_, 0, report_bytes);
-  driver().host_device_address(&report_on_device_, host_report_, 0);
+  driver().allocate_host(reinterpret_cast<void**>(&report_), sizeof(Report),
+                         cu::kPortableMappedHostMemory);
+  std::memset(report_, 0, sizeof(Report));
+  driver().host_device_address(reinterpret_cast<cu::Address*>(&node_.report), report_, 0);
+}
+
+// The progress records still tell which calls have finished.
+void Queue::clear_report() {
+  std::memset(report_, 0, offsetof(Report, progress_records));
+  for (ProgressRecord& record : report_->progress_records) {
+    record.progress &= kFinishedFlag | kLowLatencyFlag;
+  }
 }
 
 std::pair<std::vector<Kernel>, u64> Queue::load(const std::string& cubin,
@@ -90,9 +101,11 @@ bool Queue::await_idle(double seconds) const {
 }
 
 void Queue::release_with(std::function<void()> free_memory) {
+  static Report nothing_to_report{};  // For a watcher that looks one last time.
+  Report* const report = std::exchange(report_, &nothing_to_report);
   is_released_ = true;
-  cu::release_in_background(context_, [order = order_, ending = ending_, modules = modules_,
-                                       report = host_report_, stream = copy_stream_, free_memory] {
+  cu::release_in_background(context_, [order = order_, ending = ending_, modules = modules_, report,
+                                       stream = copy_stream_, free_memory] {
     while (!order.has_ended()) std::this_thread::sleep_for(std::chrono::milliseconds(1));
     {
       const std::lock_guard lock(ending->mutex);

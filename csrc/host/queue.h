@@ -1,4 +1,4 @@
-// What both kinds of endpoint do alike: load kernels, launch them in order, and wait on the host.
+// Loads a rank's kernels, launches them in order, and waits for them on the host.
 #pragma once
 
 #include <chrono>
@@ -36,22 +36,6 @@ bool poll(double seconds, IsDone is_done) {
   }
   return true;
 }
-
-// The grid and the rings of a scatter or gather. geometry.py chooses them.
-struct MoveGrid {
-  u32 blocks, threads, shared_bytes;
-  u32 buffer_bytes, stream_warps, ring_slots, ring_slot_rows, part_bytes;
-};
-
-// All of a scatter or gather that is the same from call to call.
-struct MoveShape {
-  std::string kernel;
-  bool is_gather;
-  bool pulls;  // Whether peers read a combine's rows in place when they can.
-  // By whether peers can reach this rank's rows; and for a gather that sums them as it sends.
-  MoveGrid staged, in_place, expanded;
-  ChunkLayout chunks;  // Only between nodes.
-};
 
 class Queue;
 
@@ -96,11 +80,7 @@ class Queue {
   void never_unload() { modules_.clear(); }  // For modules that another library has been told of.
   void set_kernels(const Kernels& kernels) { kernels_ = kernels; }
 
-  // What differs between one node and several. The first opens each ordered batch.
-  virtual void update_mappings(Batch&) {}
-  virtual void launch_layout(Batch&, LayoutArgs, u32 index_bytes, u64 tokens_per_node) = 0;
-  virtual bool locate_rows(MoveArgs&) const { return false; }  // Whether peers reach them all.
-  virtual void launch_move(Batch&, MoveArgs&, const MoveShape&) = 0;
+  virtual void update_mappings(Batch&) = 0;  // It opens each ordered batch.
 
   // Makes `stream` wait for all our kernels, and our later kernels for what it holds so far.
   void include(u64 stream);
@@ -111,12 +91,35 @@ class Queue {
   // Waits for `seconds` at most, and tells whether all our kernels have ended.
   bool await_idle(double seconds) const;
 
-  int num_ranks() const { return group_.num_ranks; }
-  u32 generation() const { return generation_; }
+  const Report& report() const { return *report_; }
+
+  // Waits for `seconds` at most, and tells whether a kernel has completed that request.
+  bool await_request(u64 request_id, double seconds) const {
+    if (poll(seconds, [&] { return read_fresh(report_->completed_id) == request_id; })) return true;
+    await_idle(0);  // Throws if the context is broken, in which case none will.
+    return false;
+  }
+
+  // Since the last restart.
+  bool has_failed() const {
+    const u64 failure = read_fresh(report_->failure);
+    return failure != 0 && generation_of(failure) == generation_;
+  }
+
+  void set_abort() { __atomic_store_n(&report_->abort, 1 + generation_, __ATOMIC_RELEASE); }
+
+  u64 take_new_masks(int peer) {
+    u64& cell = report_->silenced[peer];
+    return read_fresh(cell) != 0 ? __atomic_exchange_n(&cell, 0, __ATOMIC_ACQ_REL) : 0;
+  }
+
+  const Node& node() const { return node_; }
   bool has_ended() const { return read_fresh(ending_->has_ended); }  // After `release`.
 
  protected:
-  Queue(int device, u64 stream, size_t report_bytes);
+  Queue(int device, u64 stream);
+
+  void clear_report();
 
   template <class T>
   static void upload(T& on_device, const T& value, cu::Handle stream) {
@@ -149,10 +152,10 @@ class Queue {
   const cu::Handle context_;
   const cu::Handle stream_;  // For start-up and recovery.
   cu::Handle copy_stream_ = nullptr;
-  void* host_report_ = nullptr;
-  cu::Address report_on_device_ = 0;
+  Report* report_ = nullptr;
   KernelOrder order_;
-  void* first_argument_ = nullptr;  // Of the kernels that work with peers.
+  // The first argument of the kernels that work with peers, and of those that do not.
+  Node node_{};
   Group group_{};
   u32 generation_ = 0;
   bool is_released_ = false;
@@ -166,53 +169,6 @@ class Queue {
   Kernels kernels_;
   std::vector<cu::Handle> modules_;
   const std::shared_ptr<Ending> ending_ = std::make_shared<Ending>();
-};
-
-// A queue whose kernels tell the host of their progress through a `Report` in pinned memory.
-template <class Report>
-class ReportingQueue : public Queue {
- public:
-  const Report& report() const { return *report_; }
-
-  // Waits for `seconds` at most, and tells whether a kernel has completed that request.
-  bool await_request(u64 request_id, double seconds) const {
-    if (poll(seconds, [&] { return read_fresh(report_->completed_id) == request_id; })) return true;
-    await_idle(0);  // Throws if the context is broken, in which case none will.
-    return false;
-  }
-
-  // Since the last restart.
-  bool has_failed() const {
-    const u64 failure = read_fresh(report_->failure);
-    return failure != 0 && generation_of(failure) == generation_;
-  }
-
-  void set_abort() { __atomic_store_n(&report_->abort, 1 + generation_, __ATOMIC_RELEASE); }
-
-  u64 take_new_masks(int peer) {
-    u64& cell = report_->silenced[peer];
-    return read_fresh(cell) != 0 ? __atomic_exchange_n(&cell, 0, __ATOMIC_ACQ_REL) : 0;
-  }
-
- protected:
-  ReportingQueue(int device, u64 stream)
-      : Queue(device, stream, sizeof(Report)), report_(static_cast<Report*>(host_report_)) {}
-
-  // The progress records still tell which calls have finished.
-  void clear_report() {
-    std::memset(report_, 0, offsetof(Report, progress_records));
-    for (ProgressRecord& record : report_->progress_records) {
-      record.progress &= kFinishedFlag | kLowLatencyFlag;
-    }
-  }
-
-  void release_with(std::function<void()> free_memory) {
-    static Report nothing_to_report{};  // For a watcher that looks one last time.
-    report_ = &nothing_to_report;
-    Queue::release_with(std::move(free_memory));
-  }
-
-  Report* report_;
 };
 
 }  // namespace deep_ep_fast

@@ -47,13 +47,14 @@ inline void read(py::handle routes, Routes& value) {
            address_of(ATTRIBUTE(routes, sent)),       address_of(ATTRIBUTE(routes, received))};
 }
 
-struct IpcHandleCaster {
-  PYBIND11_TYPE_CASTER(IpcHandle, py::detail::const_name("bytes"));
+struct MemoryHandleCaster {
+  PYBIND11_TYPE_CASTER(MemoryHandle, py::detail::const_name("bytes"));
   bool load(py::handle source, bool) {
-    return source.cast<std::string>().copy(value.bytes, sizeof(value)) == sizeof(value);
+    return source.cast<std::string>().copy(reinterpret_cast<char*>(&value), sizeof(value)) ==
+           sizeof(value);
   }
-  static py::handle cast(const IpcHandle& handle, py::return_value_policy, py::handle) {
-    return py::bytes(handle.bytes, sizeof(handle)).release();
+  static py::handle cast(const MemoryHandle& handle, py::return_value_policy, py::handle) {
+    return py::bytes(reinterpret_cast<const char*>(&handle), sizeof(handle)).release();
   }
 };
 
@@ -100,7 +101,7 @@ namespace pybind11::detail {
 CASTER(Fields, TensorCaster<deep_ep_fast::Fields>)
 CASTER(Routes, TensorCaster<deep_ep_fast::Routes>)
 CASTER(StatsVector, TensorCaster<deep_ep_fast::StatsVector>)
-CASTER(IpcHandle, IpcHandleCaster)
+CASTER(MemoryHandle, MemoryHandleCaster)
 CASTER(MoveGrid, TupleCaster<deep_ep_fast::MoveGrid, deep_ep_fast::u32>)
 CASTER(RecvLayout, TupleCaster<deep_ep_fast::RecvLayout, deep_ep_fast::u64>)
 CASTER(PlanLayout, TupleCaster<deep_ep_fast::PlanLayout, deep_ep_fast::u64>)

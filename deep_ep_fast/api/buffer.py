@@ -42,8 +42,9 @@ class Buffer(LowLatencyMode):
         low_latency_mode: See `num_rdma_bytes`. Both modes work on any buffer.
         num_qps_per_rank: No effect.
         allow_nvlink_for_low_latency_mode: No effect.
-        allow_mnnvl: No effect.
-        use_fabric: No effect.
+        allow_mnnvl: Hosts that NVLink joins are one node with or without it. It logs a warning if
+            the group has several nodes.
+        use_fabric: The same.
         explicitly_destroy: No effect: `destroy` is always optional.
         enable_shrink: The same as `on_timeout="mask"`.
         comm: An mpi4py communicator, if `group` is None.
@@ -95,7 +96,8 @@ class Buffer(LowLatencyMode):
         self._scratch: dict[bool, Tensor] = {}
         if (allow_mnnvl or use_fabric) and len(self._topology.nodes) > 1 and self.rank == 0:
             logger.warning(
-                "allow_mnnvl and use_fabric have no effect: nodes always use the network path."
+                "allow_mnnvl or use_fabric is set, but the ranks are not one NVLink domain of up "
+                "to 72, or `node_id` divides them. Nodes use the network path."
             )
 
     # ---- Operations

@@ -19,7 +19,7 @@ from deep_ep_reference import (
 
 from ..cuda import torch_calls
 from ..cuda._native import kinds
-from ..cuda.recv_buffer import size_hint
+from ..cuda.slot_layout import size_hint
 from ..interface import NO_STATS, Form, Request
 from ..runtime.session import Session, is_capturing
 from . import arguments
@@ -229,6 +229,9 @@ class LowLatencyMode(BufferBase):
         num_max_dispatch_tokens_per_rank: int, hidden: int, num_ranks: int, num_experts: int
     ) -> int:
         """The bytes of GPU memory that a rank takes beyond its results, for BF16 and up to top-8.
+
+        It assumes nodes of 8 ranks, or of DEEP_EP_FAST_RANKS_PER_NODE. Between nodes most of it is
+        send buffers.
 
         Args:
             num_max_dispatch_tokens_per_rank: M.

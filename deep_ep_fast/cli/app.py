@@ -14,6 +14,7 @@ from deep_ep_reference import EPError
 
 from .. import alias, settings
 from ..cuda import compiler
+from ..cuda._native import MAX_PEERS
 from ..diagnosis import dumps, offline
 from ..rdma.nvshmem import build
 from . import demo, launchers, ranks
@@ -133,7 +134,7 @@ def run_conformance(
     modes = cells.MODES if mode is None else [_choice("--mode", mode, cells.MODES)]
     chosen = [cell for cell in cells.all_cells() if cell.mode in modes]
     try:
-        with conformance.open_pool(num_ranks, options.profile.num_ranks) as pool:
+        with conformance.open_pool(num_ranks, options.profile.num_ranks, module) as pool:
             if pool is None:
                 return
             outcomes = conformance.run(pool, options, chosen, fail_fast)
@@ -154,6 +155,13 @@ def run_precompile(
     nodes: Annotated[
         bool, typer.Option("--nodes", help="Also the kernels for groups that span nodes.")
     ] = False,
+    num_ranks: Annotated[
+        int, typer.Option("--ranks", min=2, max=512, help="The size of the groups, if above 32.")
+    ] = 32,
+    pcie: Annotated[
+        bool,
+        typer.Option("--pcie", help="Also the kernels for GPUs without atomics on each other."),
+    ] = False,
 ) -> None:
     """Fill the kernel cache, which needs no GPU. The same kernels serve all shapes."""
     numbers = [name.lower().removeprefix("sm_").replace(".", "") for name in architectures]
@@ -165,9 +173,13 @@ def run_precompile(
         (folder := settings.cache_dir()).mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
         for number in map(int, numbers):
-            compiler.cubins_for(number)
+            compiler.cubins_for(number, compiler.Variant.one_node(min(num_ranks, MAX_PEERS)))
             if nodes:
-                build.cubin_for(number)
+                build.cubins_for(number, num_ranks)
+            if pcie:
+                compiler.cubins_for(
+                    number, compiler.Variant.one_node(min(num_ranks, MAX_PEERS), False)
+                )
             typer.echo(f"sm_{number}: in {folder}")
     except (EPError, OSError) as error:
         _fail(f"Cannot precompile: {error}")

@@ -64,9 +64,9 @@ class Arena:
     the memory that the warm-up has left there.
     """
 
-    def __init__(self, index: int, max_bytes: int) -> None:
+    def __init__(self, index: int, max_bytes: int, kind: _native.HandleKind) -> None:
         self._index, self.max_bytes = index, max_bytes
-        self.memory = _native.Arena(index, max_bytes)
+        self.memory = _native.Arena(index, max_bytes, kind)
         self._results_pool: PoolId | None = None
         self._graph_pools: dict[int, tuple[_native.Graph, PoolId]] = {}
         self.before_graph_allocates: Callable[[StreamId | None], None] = lambda _: None

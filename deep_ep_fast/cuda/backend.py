@@ -1,19 +1,25 @@
-"""The fast backend within a node."""
+"""The fast backend, on one node or several."""
 
 from collections.abc import Sequence
-from functools import partial
 
 import torch
+from torch import Tensor
 
-from deep_ep_reference import CACHED_ELASTIC_DISPATCH, Call, StoreGroup
+from deep_ep_reference import BARRIER, CACHED_ELASTIC_DISPATCH, Call, EPError, Layout, StoreGroup
+from deep_ep_reference.low_latency import expert_shape
+from deep_ep_reference.tensors import Fields
 
+from .. import settings
 from ..interface import COMBINES, Form, Step
-from . import _native, decode_steps
+from ..rdma.geometry import RdmaGeometry, chunk_grid
+from ..rdma.network import Network
+from . import _native, decode_steps, throughput, torch_calls
 from .arena import Arena
-from .base import FastBackend
 from .decode import Decode
-from .geometry import Geometry, MoveGrid
-from .launcher import Launcher
+from .geometry import Geometry, warp_buffer_bytes
+from .launcher import Launcher, describe
+
+_FEW_SMS = 8  # With more, the rings are as fast as a local copy and a pull.
 
 
 def first_epoch(rendezvous_id: int) -> int:
@@ -21,41 +27,81 @@ def first_epoch(rendezvous_id: int) -> int:
     return rendezvous_id << 40
 
 
-class CudaBackend(FastBackend):
-    launcher: Launcher[_native.Endpoint]
-    low_latency: Decode
-    arena: Arena
+class FastBackend:
+    """A `Backend`. Only a call that syncs waits on the host."""
+
+    name = "fast"
 
     def __init__(
         self,
-        launcher: Launcher[_native.Endpoint],
-        arena: Arena,
+        launcher: Launcher,
         geometry: Geometry,
         device: torch.device,
-        local_shared_bytes: int,
-        pulls: bool,
+        arena: Arena | None,
+        network: Network | None,
     ) -> None:
-        low_latency = Decode(launcher, geometry)
-        super().__init__(launcher, low_latency, device, geometry.max_blocks, local_shared_bytes)
-        self.arena, self._geometry, self.pulls, self._epoch = arena, geometry, pulls, 0
+        """It has an arena on one node, and a network between nodes."""
+        self.launcher, self.topology, self.device = launcher, launcher.topology, device
+        self.arena, self.network, self.max_blocks = arena, network, geometry.max_blocks
+        self.index: int | None = launcher.index
+        self.low_latency = decode = Decode(launcher, geometry, network)
+        self.set_masked, self.query_masked = decode.set_masked, decode.query_masked
+        self.failure, self.forget_failure = launcher.failure, launcher.forget_failure
+        self.drain, self.counters, self.abandon = (
+            launcher.drain,
+            launcher.counters,
+            launcher.abandon,
+        )
+        # Whether peers read a combine's rows in place when they can.
+        self.pulls = arena is not None and settings.combine_pulls()
+        self._geometry, self._rdma, self._epoch = geometry, RdmaGeometry(self.topology), 0
+        self._hook_cells = decode_steps.HookCells()
+
+    def layout(self, topk_idx: Tensor, num_experts: int) -> Layout:
+        new, (num_tokens, topk) = torch_calls.allocator(), topk_idx.shape
+        num_ranks, num_nodes = self.topology.num_ranks, len(self.topology.nodes)
+        layout = Layout(
+            new((num_ranks,), (1,), torch.int32),
+            new((num_nodes,), (1,), torch.int32) if num_nodes > 1 else None,
+            new((num_experts,), (1,), torch.int32),
+            new((num_tokens, num_ranks), (num_ranks, 1), torch.bool),
+        )
+        ids = topk_idx.data_ptr(), num_tokens, topk, topk_idx.element_size()
+        self.launcher.endpoint.layout(self.launcher.current_stream(), *ids, num_experts, layout)
+        return layout
 
     def prepare(self, call: Call, form: Form) -> Step:
-        if form.elastic is None or call.signature.operation == CACHED_ELASTIC_DISPATCH:
-            return super().prepare(call, form)
+        operation = call.signature.operation
+        is_combine = operation in COMBINES
+        if call.is_low_latency:
+            shape, row_type = expert_shape(call, self.topology.num_ranks), call.signature.row_type
+            assert row_type is not None
+            native = self.low_latency.prepare(call, shape, row_type.itemsize)
+            padded = decode_steps.PaddedCombine if is_combine else decode_steps.PaddedDispatch
+            return padded(call, shape, self.launcher, native, self._hook_cells)
+        if form.elastic is None or operation == CACHED_ELASTIC_DISPATCH:
+            return self._throughput_step(call, form, None)
         decode, is_whole = self.low_latency.prepare_elastic(call, form)
         if decode is None or not is_whole:
             return self._throughput_step(call, form, decode)
-        is_combine = call.signature.operation in COMBINES
         step = decode_steps.elastic_combine if is_combine else decode_steps.elastic_dispatch
         return step(call, form, self.launcher, decode)
 
+    def announce(self, call: Call, refusal: EPError | None) -> None:
+        waits = call.syncs or refusal is not None or call.signature.operation != BARRIER
+        self.launcher.exchange_headers(call, refusal, ends_call=True, waits=waits)
+
     def reset(self, rendezvous_id: int, timeout: float) -> None:
         self._epoch = first_epoch(rendezvous_id)
-        epochs = self._epoch, self.low_latency.start_afresh(rendezvous_id)
-        self.launcher.reset(partial(self.launcher.endpoint.reset, *epochs), timeout)
+        self.launcher.reset(self._epoch, self.low_latency.start_afresh(rendezvous_id), timeout)
 
     def recover(self, peers: StoreGroup, operation: str, timeout: float, resumes: bool) -> None:
+        """Collective, and followed by `forget_failure`. Unless it `resumes`, it may be broken."""
         recv_buffers = self.low_latency.recv_buffers
+        if self.network is not None:
+            self.network.start_afresh(peers)
+            if resumes:  # Nothing may land after the reset.
+                self.launcher.drain_network(timeout)
         self.drain(timeout)
         # A peer's last kernel may have to run into its own timeout first.
         names = peers.gather(operation, recv_buffers.whole(), 2 * timeout)
@@ -64,12 +110,14 @@ class CudaBackend(FastBackend):
         peers.gather(operation, "reset", timeout)
 
     def restart(self) -> None:
+        """Forget the masks and any failure. The ranks that do so fall into step again."""
         self._epoch = (self._epoch + (1 << _native.GENERATION_BIT)) % (1 << 64)
         self.low_latency.restart(self._epoch)
         self.launcher.forget_failure()
 
     def release_memory(self, peers: StoreGroup, operation: str, timeout: float) -> None:
         """Collective, once no rank has a kernel running. Memory is free only when none maps it."""
+        assert self.arena is not None
         endpoint = self.launcher.endpoint
         self.arena.give_up_pools()
         torch.cuda.empty_cache()
@@ -80,22 +128,56 @@ class CudaBackend(FastBackend):
         endpoint.free_withdrawn_segments()
 
     def release(self) -> None:
+        """Never waits."""
         self.launcher.release()
-        self.arena.release()
+        if self.arena is not None:
+            self.arena.release()
+        if self.network is not None:
+            self.network.release(self.launcher.endpoint.has_ended)
 
     def calls_in_place(self) -> int:
         return self.launcher.endpoint.calls_in_place
 
     def bytes_held(self) -> dict[str, int]:
-        return {
-            "arena": self.arena.memory.bytes,
-            "staging": self.launcher.endpoint.region_bytes,
-            "receive buffers": self.low_latency.recv_buffers.num_bytes,
-        }
+        """By the keys of `Stats.bytes_held`."""
+        held = {"receive buffers": self.low_latency.recv_buffers.num_bytes}
+        if self.arena is None:
+            return {"staging": self._rdma.region_bytes} | held
+        staging = self.launcher.endpoint.region_bytes
+        return {"arena": self.arena.memory.bytes, "staging": staging} | held
 
-    def _move_grids(
-        self, call: Call, field_bytes: Sequence[int], is_gather: bool
-    ) -> tuple[Sequence[MoveGrid], _native.ChunkLayout]:
-        if is_gather:
-            return self._geometry.gathers(field_bytes, call), _native.ChunkLayout()
-        return [self._geometry.scatter(field_bytes, call)] * 3, _native.ChunkLayout()
+    def _move_shape(self, call: Call, field_bytes: Sequence[int], kernel: str) -> _native.MoveShape:
+        geometry, is_gather, chunks = self._geometry, kernel != "scatter", _native.ChunkLayout()
+        if self.network is not None:
+            grids = [chunk_grid(geometry, call, is_gather)] * 3
+            chunks = self._rdma.chunks(field_bytes, is_gather)
+        elif is_gather:
+            grids = geometry.gathers(field_bytes, call)
+        else:
+            grids = [geometry.scatter(field_bytes, call)] * 3
+        return _native.MoveShape(kernel, is_gather, self.pulls, *grids, chunks)
+
+    def _throughput_step(self, call: Call, form: Form, decode: _native.DecodeCall | None) -> Step:
+        # For kernels that wait for no peer. Only work beside the call has a use for other SMs.
+        takes_all = form.elastic is not None and not form.overlaps
+        local_blocks = self.max_blocks if takes_all else min(call.num_sms, self.max_blocks)
+
+        def make(meta_words: int, types: Fields, kernel: str) -> _native.ThroughputCall:
+            more = {"token_meta_words": meta_words, "may_be_decoded": decode is not None}
+            field_bytes = [kind.num_bytes if kind else 0 for kind in types]
+            return _native.ThroughputCall(
+                self.launcher.endpoint,
+                describe(call),
+                throughput.constants(call, form, self.launcher, **more),
+                field_bytes,
+                self._move_shape(call, field_bytes, kernel),
+                local_blocks,
+                warp_buffer_bytes(self._geometry.local_shared_bytes, _native.ELASTIC_THREADS // 32),
+                decode,
+            )
+
+        parts = call, form, self.launcher, self.arena, make
+        if call.signature.operation not in COMBINES:
+            return throughput.Dispatch(*parts)
+        has_spare_sms = call.num_sms <= min(local_blocks // 4, _FEW_SMS)
+        return throughput.Combine(*parts, self.pulls, has_spare_sms)

@@ -4,12 +4,11 @@ import hashlib
 import logging
 import os
 import uuid
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -19,17 +18,10 @@ from .. import settings
 
 logger = logging.getLogger("deep_ep_fast")
 
-PROGRAMS = {  # Source files, and their kernels.
+PROGRAMS = {  # Source files, and the kernels that every variant has.
     "throughput": (
-        "exchange_headers",
-        "layout_int32",
-        "layout_int64",
-        "plan",
-        "scatter",
-        "gather_bfloat16",
-        "gather_expanded",
-        "gather_float16",
-        "gather_float32",
+        *("exchange_headers", "layout_int32", "layout_int64", "plan", "scatter"),
+        *("gather_bfloat16", "gather_float16", "gather_float32"),
     ),
     "decode": ("decode_dispatch", "decode_combine", "padded_dispatch", "padded_combine", "mask"),
     "local": ("expand", "reduce", "address_returns", "index_returns", "sum_returns"),
@@ -39,6 +31,32 @@ OLDEST_ARCHITECTURE = 80
 _FLAGS = ("--std=c++17", "--fmad=false", "--ftz=false", "--prec-div=true", "-default-device")
 _LOG_LINES = 12
 _DIGEST_BYTES = hashlib.sha256().digest_size
+
+
+class Variant(NamedTuple):
+    """The kind of group that kernels are compiled for. csrc/kernels/common/ranks.cuh reads it."""
+
+    rank_words: int = 1
+    has_network: bool = False
+    peer_atomics: bool = True
+
+    @staticmethod
+    def one_node(num_ranks: int, peer_atomics: bool = True) -> "Variant":
+        return Variant((num_ranks + 31) // 32, False, peer_atomics)
+
+    @staticmethod
+    def between_nodes(num_ranks: int) -> "Variant":
+        return Variant(1 << ((num_ranks - 1) // 32).bit_length(), True, False)
+
+    def flags(self) -> list[str]:
+        return [f"-D{name.upper()}={value:d}" for name, value in self._asdict().items()]
+
+    def kernels(self, program: str) -> tuple[str, ...]:
+        own = ("open_move", "close_move") if self.has_network else ("gather_expanded",)
+        return PROGRAMS[program] + own * (program == "throughput")
+
+
+ONE_NODE = Variant()
 
 
 def how_to_install() -> str:
@@ -53,16 +71,25 @@ def source_folder() -> Path:
     return here / "csrc" if (here / "csrc").is_dir() else here.parents[1] / "csrc"
 
 
-def cubins_for(architecture: int, programs: Collection[str] = PROGRAMS) -> dict[str, bytes]:
-    """Compiles the programs in parallel. `architecture` is such as 90, for sm_90."""
-    with ThreadPoolExecutor(len(programs)) as threads:
-        cubins = threads.map(partial(cubin_for, architecture), programs)
-        return dict(zip(programs, cubins, strict=True))
+def cubins_for(architecture: int, variant: Variant = ONE_NODE, **options: Any) -> dict[str, bytes]:
+    """Compiles the programs in parallel. `architecture` is such as 90, for sm_90.
+
+    The options are those of `cubin_for`. The local kernels reach no peer, and are always the same.
+    """
+
+    def compile_one(program: str) -> bytes:
+        if program == "local":
+            return cubin_for(architecture, program)
+        return cubin_for(architecture, program, variant, **options)
+
+    with ThreadPoolExecutor(len(PROGRAMS)) as threads:
+        return dict(zip(PROGRAMS, threads.map(compile_one, PROGRAMS), strict=True))
 
 
 def cubin_for(
     architecture: int,
     program: str,
+    variant: Variant = ONE_NODE,
     flags: Sequence[str] = (),
     includes: Sequence[Path] = (),
     link: Callable[[bytes], bytes] | None = None,
@@ -79,7 +106,7 @@ def cubin_for(
             'or later. backend="reference" runs on any GPU.'
         )
     nvrtc, root = _nvrtc(), source_folder()
-    flags = (f"--gpu-architecture=sm_{architecture}", *_FLAGS, *flags)
+    flags = (f"--gpu-architecture=sm_{architecture}", *_FLAGS, *variant.flags(), *flags)
     key = hashlib.sha256(repr((nvrtc.getVersion(), flags, program, version)).encode())
     sources = [*sorted(root.glob("*.h")), *sorted(root.glob("kernels/**/*.cu*"))]
     for source in [*sources, *(sorted(includes[0].glob("*.cuh")) if includes else ())]:

@@ -1,4 +1,4 @@
-"""The decode protocol within a node: which calls take it, where their data lies, and its masks.
+"""The decode protocol: which calls take it, where their data lies, and its masks.
 
 Low-latency calls always take it. So do an `ElasticBuffer`'s calls without a host sync, as far as
 their tokens fit. That follows from the signature alone, so ranks that agree on a call also agree
@@ -11,22 +11,33 @@ from functools import partial
 
 from torch import Tensor
 
-from deep_ep_reference import LOW_LATENCY_DISPATCH, Call, CapacityError, ExpertShape, Sums, fp8
+from deep_ep_reference import (
+    LOW_LATENCY_DISPATCH,
+    Call,
+    CapacityError,
+    ExpertShape,
+    Signature,
+    Sums,
+    fp8,
+)
 from deep_ep_reference.low_latency import expert_shape
 
 from ..interface import COMBINES, Form
+from ..rdma.network import Network
 from ..routes import MAX_DECODE_TOKENS, layout_for
-from . import _native, recv_buffer
+from . import _native, slot_layout, torch_calls
 from .decode_steps import cast_of, plan_layout
 from .geometry import Geometry
 from .launcher import Launcher, describe, element_of
-from .recv_buffer import RecvBuffer, SlotLayout
+from .recv_buffer import RecvBuffer, RecvBuffers
+from .slot_layout import Sharing, SlotLayout
 from .throughput import constants
 
 logger = logging.getLogger("deep_ep_fast")
 
 _MAX_TOPK = 32  # Of compact and expanded rows.
 _MAX_SLOT_BYTES = 64 << 20  # Of a receive buffer that only they need.
+_MAX_SLOT_BYTES_BETWEEN_NODES = 512 << 20  # There it holds the send buffers too.
 _EPOCHS = 1 << 48
 _RESTART_EPOCHS = 1 << 40  # More calls than any job makes, since a restart must not go back.
 
@@ -37,29 +48,31 @@ def first_epoch(rendezvous_id: int) -> int:
 
 
 class Decode:
-    def __init__(self, launcher: Launcher[_native.Endpoint], geometry: Geometry) -> None:
+    def __init__(self, launcher: Launcher, geometry: Geometry, network: Network | None) -> None:
         self._launcher, self._geometry = launcher, geometry
-        self.recv_buffers = recv_buffer.RecvBuffers(launcher, launcher.topology)
+        self.recv_buffers = RecvBuffers(launcher, network)
+        self._num_remote = slot_layout.most_remote_ranks(launcher.topology)
+        self._without_room: set[Signature] = set()
         self._masked: frozenset[int] = frozenset()  # As far as the host knows. Timeouts mask too.
         self._first_epoch = 0
 
     def reserve(self, hint: int, call: Call, isolates: bool) -> None:
         """Collective. A hint that cannot be met is no error: calls then take what they need."""
-        if slot_bytes := recv_buffer.slot_bytes_within(hint, self._geometry.num_ranks):
+        if room := slot_layout.room_within(hint, self._geometry.num_ranks, isolates):
             try:
-                self.recv_buffers.provide(call, slot_bytes, slot_bytes, frozenset(), isolates)
+                self.recv_buffers.provide(call, room, room, frozenset(), isolates)
             except CapacityError as error:
                 logger.info("num_rdma_bytes is not reserved: %s", error)
 
     def prepare(self, call: Call, shape: ExpertShape, element_bytes: int) -> _native.DecodeCall:
         """For padded rows. Collective, if it needs a larger receive buffer."""
-        cast, sources = call.signature.cast, 1 if call.masks else shape.num_ranks
-        row_bytes, scale_bytes = recv_buffer.cast_bytes(shape.hidden, element_bytes, cast)
+        cast, sharing = call.signature.cast, Sharing(call.masks, self._num_remote)
+        row_bytes, scale_bytes = slot_layout.cast_bytes(shape.hidden, element_bytes, cast)
         if call.signature.operation == LOW_LATENCY_DISPATCH:
-            layout = recv_buffer.dispatch_layout(shape, row_bytes, scale_bytes, sources)
+            layout = slot_layout.dispatch_layout(shape, row_bytes, scale_bytes, sharing)
         else:
-            layout = recv_buffer.combine_layout(shape, row_bytes)
-        wanted = recv_buffer.round_trip_bytes(shape, element_bytes, sources)
+            layout = slot_layout.padded_combine_layout(shape, row_bytes, sharing)
+        wanted = slot_layout.round_trip_bytes(shape, element_bytes, sharing)
         memory = self.recv_buffers.provide(call, layout.num_bytes, wanted, self._masked, call.masks)
         self._masked |= memory.absent
         num_local, rows_per_expert, _ = shape.rows
@@ -87,13 +100,18 @@ class Decode:
         shape = expert_shape(call, self._geometry.num_ranks)
         if shape.max_tokens == 0 or not 0 < shape.topk <= _MAX_TOPK:
             return None, False
-        layout_with = partial(_elastic_layout, call, form, shape.num_ranks)
-        layout = layout_with(shape.max_tokens)
-        is_whole = shape.max_tokens <= MAX_DECODE_TOKENS and layout.num_bytes <= _MAX_SLOT_BYTES
+        sharing = Sharing(False, self._num_remote)
+        layout_with = partial(_elastic_layout, call, form, shape, sharing)
+        layout, most_bytes = layout_with(shape.max_tokens), _MAX_SLOT_BYTES
+        if sharing.num_remote:
+            most_bytes = _MAX_SLOT_BYTES_BETWEEN_NODES
+        is_whole = shape.max_tokens <= MAX_DECODE_TOKENS and layout.num_bytes <= most_bytes
+        if sharing.num_remote and not (is_whole and self._crosses_nodes(call.signature, layout)):
+            return None, False
         if is_whole:
             # With room for a BF16 combine too, so that a warm-up adds one buffer and not two.
-            combine = recv_buffer.combine_layout(shape, 2 * shape.hidden, has_partial_sums=True)
-            wanted = max(layout.num_bytes, min(combine.num_bytes, _MAX_SLOT_BYTES))
+            combine = slot_layout.combine_layout(shape, 2 * shape.hidden, True, sharing)
+            wanted = max(layout.num_bytes, min(combine.num_bytes, most_bytes))
             memory = self.recv_buffers.provide(call, layout.num_bytes, wanted, frozenset(), False)
         else:
             # The rings are idle until the throughput kernels of this same call start.
@@ -104,7 +122,16 @@ class Decode:
                 return None, False
             layout = layout_with(room)
         fixed = constants(call, form, self._launcher, may_be_decoded=not is_whole)
-        return self._native_call(call, fixed, memory, layout), is_whole
+        by_node = call.signature.operation == Sums.BY_NODE
+        return self._native_call(call, fixed, memory, layout, sums_by_node=by_node), is_whole
+
+    def _crosses_nodes(self, signature: Signature, layout: SlotLayout) -> bool:
+        """Whether an `ElasticBuffer`'s call of few tokens takes this protocol between nodes."""
+        # A graph may be captured there with no warm-up. Later calls must then match its replays.
+        if torch_calls.is_capturing() and not self.recv_buffers.find(layout.num_bytes):
+            self._without_room.add(signature)
+        # A put has one row for each token.
+        return signature.operation != Sums.UNROUNDED and signature not in self._without_room
 
     def _native_call(
         self,
@@ -112,14 +139,14 @@ class Decode:
         fixed: _native.Constants,
         memory: RecvBuffer,
         layout: SlotLayout,
-        **padded: object,
+        **more: object,
     ) -> _native.DecodeCall:
         blocks = self._geometry.max_blocks
         args = _native.ExchangeArgs(
             call=describe(call),
             recv_buffers=memory.addresses,
             layout=memory.place(layout),
-            **padded,
+            **more,
         )
         return _native.DecodeCall(
             self._launcher.endpoint,
@@ -139,32 +166,26 @@ class Decode:
 
     def set_masked(self, rank: int, is_masked: bool) -> None:
         self._masked = self._masked | {rank} if is_masked else self._masked - {rank}
-        self._launch_mask(to_mask=is_masked << rank, to_unmask=(not is_masked) << rank)
+        self._launcher.launch_mask(rank=rank, is_masked=is_masked)
 
     def restart(self, handshake_epoch: int) -> None:
         slots = _native.RECV_SLOTS
         self._first_epoch = (self._first_epoch // slots * slots + _RESTART_EPOCHS) % _EPOCHS
         self._masked = frozenset()
-        self._launch_mask(
-            to_unmask=(1 << self._geometry.num_ranks) - 1,
-            restarts=True,
-            epoch=handshake_epoch,
-            recv_buffer_epoch=self._first_epoch,
+        self._launcher.launch_mask(
+            restarts=True, epoch=handshake_epoch, recv_buffer_epoch=self._first_epoch
         )
 
     def query_masked(self, status: Tensor) -> None:
-        self._launch_mask(status=status.data_ptr())
-
-    def _launch_mask(self, **args: int) -> None:
-        self._launcher.endpoint.launch_mask(
-            _native.MaskArgs(**args), self._launcher.current_stream()
-        )
+        self._launcher.launch_mask(status=status.data_ptr())
 
 
-def _elastic_layout(call: Call, form: Form, num_ranks: int, max_tokens: int) -> SlotLayout:
-    shape = expert_shape(call, num_ranks)._replace(max_tokens=max_tokens)
+def _elastic_layout(
+    call: Call, form: Form, shape: ExpertShape, sharing: Sharing, max_tokens: int
+) -> SlotLayout:
+    shape = shape._replace(max_tokens=max_tokens)
     row_bytes, scale_bytes = (kind.num_bytes if kind else 0 for kind in form.types[:2])
     if call.signature.operation in COMBINES:
         has_partial_sums = call.signature.operation != Sums.UNROUNDED
-        return recv_buffer.combine_layout(shape, row_bytes, has_partial_sums)
-    return recv_buffer.dispatch_layout(shape, row_bytes, scale_bytes, num_ranks)
+        return slot_layout.combine_layout(shape, row_bytes, has_partial_sums, sharing)
+    return slot_layout.dispatch_layout(shape, row_bytes, scale_bytes, sharing)

@@ -18,9 +18,10 @@ from .throughput import column_major, combined_types, result_shapes
 from .torch_calls import allocate, row_shapes
 
 # In the order of `PlanLayout` in csrc/protocol.h.
-_PLAN_PARTS = ("stamp", "ranges", "routes", "num_routes", "source_tokens", "sent_ids", "own_rows")
-
-NativeCall = _native.DecodeCall | _native.RdmaDecodeCall
+_PLAN_PARTS = (
+    *("stamp", "ranges", "routes", "num_routes", "source_tokens", "sent_ids", "own_rows"),
+    *("sent_routes", "sent_starts", "return_starts"),
+)
 
 
 def plan_layout(shape: ExpertShape) -> list[int]:
@@ -46,14 +47,14 @@ class HookCells:
 
 
 class _PaddedStep:
-    """Low-latency mode's, on any topology."""
+    """Low-latency mode's."""
 
     def __init__(
         self,
         call: Call,
         shape: ExpertShape,
-        launcher: Launcher[Any],
-        native: NativeCall,
+        launcher: Launcher,
+        native: _native.DecodeCall,
         cells: HookCells,
     ) -> None:
         self._shape, self._launcher, self._native, self._cells = shape, launcher, native, cells
@@ -100,7 +101,7 @@ class PaddedCombine(_PaddedStep):
 
 
 def elastic_dispatch(
-    call: Call, form: Form, launcher: Launcher[Any], native: _native.DecodeCall
+    call: Call, form: Form, launcher: Launcher, native: _native.DecodeCall
 ) -> Step:
     assert form.elastic is not None
     layout, shapes = layout_for(launcher.topology, form.elastic), result_shapes(form)
@@ -121,9 +122,7 @@ def elastic_dispatch(
     return dispatch
 
 
-def elastic_combine(
-    call: Call, form: Form, launcher: Launcher[Any], native: _native.DecodeCall
-) -> Step:
+def elastic_combine(call: Call, form: Form, launcher: Launcher, native: _native.DecodeCall) -> Step:
     shapes = row_shapes(combined_types(call, form))
 
     def combine(request: Request) -> Result:

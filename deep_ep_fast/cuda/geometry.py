@@ -58,6 +58,7 @@ class Geometry:
     max_blocks: int  # This rank's share of the GPU's SMs.
     cache_bytes: int  # And of its L2 cache.
     shared_bytes: int  # For a block's buffers; 0 without bulk copies.
+    local_shared_bytes: int  # The same, in the kernels that wait for no peer.
     programmatic_launch: bool  # Whether a decode kernel may start while the last one ends.
 
     def scatter(self, field_bytes: Sequence[int], call: Call) -> MoveGrid:

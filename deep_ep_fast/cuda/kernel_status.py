@@ -24,7 +24,7 @@ _EPOCHS = 1 << 62  # What a progress record has room for.
 class ReportStatus:
     """A `KernelStatus`. The report's memory goes with the endpoint, so `lock` guards it."""
 
-    def __init__(self, endpoint: "_native._Endpoint", num_ranks: int) -> None:
+    def __init__(self, endpoint: _native.Endpoint, num_ranks: int) -> None:
         self._endpoint, self._ranks = endpoint, range(num_ranks)
         self.lock = threading.RLock()
         self.report: _native.Report | None = endpoint.report
@@ -34,7 +34,7 @@ class ReportStatus:
         if (raw := self._earliest_wait()) is None:
             return None
         site, number = flight_recorder.look_up(raw.tag)
-        awaited, phase = sorted(set(raw.awaited)), raw.phase.value << 32 | raw.order
+        awaited, phase = raw.awaited, raw.phase.value << 32 | raw.order
         seconds, epoch = raw.waited_ns / 1e9, raw.epoch % _EPOCHS
         return Wait(site, number, awaited, seconds, _LANES[raw.phase], epoch, phase)
 

@@ -2,10 +2,9 @@
 
 import atexit
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
-from typing import Generic, TypeVar
 
 import torch
 
@@ -14,7 +13,7 @@ from deep_ep_reference.waiting import Stopwatch
 
 from . import _native, reports, torch_calls
 from ._native import ErrorCode
-from .compiler import PROGRAMS
+from .compiler import Variant
 from .kernel_status import ReportStatus
 
 _SLICE_SECONDS = 0.05  # Between looks at Ctrl-C.
@@ -24,29 +23,22 @@ _ELEMENT_TYPES = (torch.bfloat16, torch.float16, torch.float32)  # As in csrc/pr
 
 atexit.register(_native.prepare_for_exit)
 
-_Endpoint = TypeVar("_Endpoint", bound="_native._Endpoint")
-
 
 def load_kernels(
-    endpoint: _native.Queue, cubin: bytes, names: Sequence[str]
-) -> tuple[dict[str, _native.Kernel], int]:
-    """And their module."""
-    kernels, module = endpoint.load(cubin, [f"deep_ep_{name}" for name in names])
-    return dict(zip(names, kernels, strict=True)), module
+    endpoint: _native.Queue, cubins: Mapping[str, bytes], variant: Variant
+) -> tuple[dict[str, _native.Kernel], dict[str, int]]:
+    """And each program's module."""
+    kernels: dict[str, _native.Kernel] = {}
+    modules = {}
+    for program, cubin in cubins.items():
+        names = variant.kernels(program)
+        loaded, modules[program] = endpoint.load(cubin, [f"deep_ep_{name}" for name in names])
+        kernels.update(zip(names, loaded, strict=True))
+    return kernels, modules
 
 
-def load_programs(
-    endpoint: _native.Queue, cubins: Mapping[str, bytes]
-) -> dict[str, _native.Kernel]:
-    return {
-        name: kernel
-        for program, cubin in cubins.items()
-        for name, kernel in load_kernels(endpoint, cubin, PROGRAMS[program])[0].items()
-    }
-
-
-class Launcher(Generic[_Endpoint]):
-    def __init__(self, endpoint: _Endpoint, topology: Topology, index: int) -> None:
+class Launcher:
+    def __init__(self, endpoint: _native.Endpoint, topology: Topology, index: int) -> None:
         """`index` is that of the device."""
         self.endpoint, self.topology, self.index = endpoint, topology, index
         self.current_stream = partial(torch_calls.current_raw_stream, index)
@@ -93,15 +85,23 @@ class Launcher(Generic[_Endpoint]):
             raise self.failure() or reports.rejection(report)
         return report
 
+    def launch_mask(self, **args: int) -> None:
+        self.endpoint.launch_mask(_native.MaskArgs(**args), self.current_stream())
+
+    def drain_network(self, timeout: float) -> None:
+        """As `drain`, and until all that this rank has sent has landed."""
+        self.launch_mask(drains=True)
+        self.drain(timeout)
+
     def drain(self, timeout: float) -> None:
         """Wait for all our kernels, those of graph replays included."""
         self.endpoint.include_replays_on(self.current_stream())
         self._wait(lambda: self.endpoint.await_idle(_SLICE_SECONDS), timeout)
 
-    def reset(self, reset_endpoint: Callable[[], None], timeout: float) -> None:
+    def reset(self, epoch: int, recv_buffer_epoch: int, timeout: float) -> None:
         """Start afresh. No rank may have a kernel running, or launch one before all are reset."""
         with self.kernel_status.lock:
-            reset_endpoint()
+            self.endpoint.reset(epoch, recv_buffer_epoch)
         self.drain(timeout)
 
     def forget_failure(self) -> None:

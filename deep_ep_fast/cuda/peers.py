@@ -39,15 +39,17 @@ def mapped(map_memory: Callable[..., _Result], *arguments: object, timeout: floa
         ) from None
 
 
-def link_problem(device: int, own_uuid: str, peer_uuid: str) -> str:
-    """Why the kernels cannot use it, or nothing. If nobody can tell, only mapping will."""
+def link(device: int, own_uuid: str, peer_uuid: str) -> tuple[bool, bool]:
+    """Whether there is access, and atomics. If nobody can tell, only mapping will."""
     if peer_uuid == own_uuid:
-        return ""
-    link = _native.link_to(device, peer_uuid) or _ask_nvml(own_uuid, peer_uuid)
-    has_access, has_atomics = link or (True, True)
-    if not has_access:
-        return "there is no peer access between the GPUs"
-    return "" if has_atomics else "the link between the GPUs has no atomics, as NVLink would"
+        return True, True
+    return _native.link_to(device, peer_uuid) or _ask_nvml(own_uuid, peer_uuid) or (True, False)
+
+
+def link_problem(device: int, own_uuid: str, peer_uuid: str) -> str:
+    """Why the kernels cannot use it, or nothing."""
+    has_access, _ = link(device, own_uuid, peer_uuid)
+    return "" if has_access else "there is no peer access between the GPUs"
 
 
 def accessible_gpus() -> list[str]:

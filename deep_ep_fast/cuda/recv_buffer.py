@@ -1,128 +1,62 @@
-"""The memory into which peers write decode calls: its layout, its size and its growth."""
+"""The memory into which peers write decode calls: sharing it, and letting it grow."""
 
 import zlib
 from collections.abc import Collection
-from itertools import accumulate, chain
+from functools import partial
+from itertools import chain
 from typing import NamedTuple
 
 import torch
 
-from deep_ep_reference import Call, CapacityError, Cast, EPError, ExpertShape, Topology, fp8
+from deep_ep_reference import Call, CapacityError, EPError, PeerTimeout, validation
 
+from ..rdma.network import Network
 from . import _native, peers, torch_calls
 from .geometry import round_up, staging_bytes_per_peer
 from .launcher import Launcher
+from .slot_layout import SLOT_GRAIN, SlotLayout, hint_for, most_remote_ranks
 
-_PAGE_BYTES = 2 << 20
-_SLOT_GRAIN = _PAGE_BYTES // _native.RECV_SLOTS
-_OVERHEAD_BYTES = 16 << 20  # Control words, the arena's first page, and the kernels' code.
-_ENTRY_BYTES = 16  # What a top-k slot takes: a SentSlot in a dispatch, and a Term in a combine.
-
-
-class SlotLayout(NamedTuple):
-    """Where one call's data lies in a slot. `RecvLayout` in csrc/elastic.h describes the fields."""
-
-    offsets: list[int]  # Of the three areas, as are the pitches.
-    pitches: list[int]
-    row_stride: int
-    max_tokens: int
-    returns_by_rank: bool
-    num_bytes: int
-
-
-def cast_bytes(hidden: int, element_bytes: int, cast: Cast) -> tuple[int, int]:
-    """Of a padded row, and of its scales."""
-    return hidden * (element_bytes if cast is Cast.NONE else 1), 4 * fp8.scale_words(hidden, cast)
-
-
-def dispatch_layout(
-    shape: ExpertShape, row_bytes: int, scale_bytes: int, sources: int
-) -> SlotLayout:
-    """With the data of this many sources side by side."""
-    num_ranks, max_tokens, _, num_local, topk = shape
-    stride = round_up(round_up(row_bytes, 16) + scale_bytes)
-    num_counts = num_ranks + num_local + 1 + max_tokens
-    pitches = [4 * num_counts, _ENTRY_BYTES * max_tokens * topk, max_tokens * stride]
-    *offsets, end = accumulate((round_up(sources * pitch) for pitch in pitches), initial=0)
-    return SlotLayout(offsets, pitches, stride, max_tokens, False, end)
-
-
-def combine_layout(
-    shape: ExpertShape, row_bytes: int, has_partial_sums: bool = False
-) -> SlotLayout:
-    """With partial sums, a token gets at most one row from each rank."""
-    num_ranks, max_tokens, _, _, topk = shape
-    stride, by_rank = round_up(row_bytes), has_partial_sums and num_ranks < topk
-    sizes = _ENTRY_BYTES * topk, 4 * topk, stride * (num_ranks if by_rank else topk)
-    *offsets, end = accumulate((round_up(max_tokens * size) for size in sizes), initial=0)
-    return SlotLayout(
-        offsets, [0, 0, by_rank * max_tokens * stride], stride, max_tokens, by_rank, end
-    )
-
-
-def round_trip_bytes(shape: ExpertShape, element_bytes: int, sources: int) -> int:
-    """A slot that serves all padded calls of this shape, so that one warm-up call is enough."""
-    sizes = (cast_bytes(shape.hidden, element_bytes, cast) for cast in Cast)
-    layouts = [dispatch_layout(shape, *size, sources) for size in sizes]
-    layouts.append(combine_layout(shape, shape.hidden * element_bytes))
-    return max(layout.num_bytes for layout in layouts)
-
-
-def size_hint(shape: ExpertShape) -> int:
-    return _hint_for(
-        round_trip_bytes(shape, torch.bfloat16.itemsize, shape.num_ranks), shape.num_ranks
-    )
-
-
-def slot_bytes_within(hint: int, num_ranks: int) -> int:
-    return max(hint - _other_bytes(num_ranks), 0) // _native.RECV_SLOTS
+_Shared = tuple[frozenset[int], list[int], int]  # The last three fields of a `RecvBuffer`.
 
 
 class RecvBuffer(NamedTuple):
-    """One that isolates has room for a call from each source, at a place that no shape moves.
-
-    Whenever a masked rank's writes land, they then cannot reach what is read.
-    """
-
     room: int  # For one call's layout.
-    isolates: bool
+    places: int  # The sources, if it isolates them as `Sharing` says; otherwise 0.
     slot_bytes: int
     absent: frozenset[int]  # The ranks that were masked when it was made.
-    addresses: list[int]  # Of each rank's.
+    addresses: list[int]  # Of each rank's on this node.
     name: int  # The same on the ranks that made it together.
 
     def place(self, layout: SlotLayout) -> list[int]:
         """The call's `RecvLayout`."""
-        pitches = [self.room] * 3 if self.isolates else layout.pitches
-        areas = chain(*zip(layout.offsets, pitches, strict=True))
-        return [
-            *areas,
-            layout.row_stride,
-            layout.max_tokens,
-            layout.returns_by_rank,
-            self.slot_bytes,
-        ]
+        offsets, pitches = layout.offsets, layout.pitches
+        if self.places:
+            offsets, pitches = [*layout.offsets[:3], self.places * self.room], [self.room] * 4
+        return [*chain(*zip(offsets, pitches, strict=True)), *layout[2:5], self.slot_bytes]
 
 
 class RecvBuffers:
     """Each is kept when a larger one is added, since graphs and pending hooks point into it."""
 
-    def __init__(self, launcher: Launcher[_native.Endpoint], topology: Topology) -> None:
-        self._launcher, self._topology = launcher, topology
+    def __init__(self, launcher: Launcher, network: Network | None) -> None:
+        self._launcher, self._topology, self._network = launcher, launcher.topology, network
         self._buffers: list[RecvBuffer] = []
         self.num_bytes = 0  # Of all that were ever added.
+
+    def find(
+        self, needed: int, masked: frozenset[int] = frozenset(), isolates: bool = False
+    ) -> RecvBuffer | None:
+        """The oldest with room for `needed` bytes."""
+        return next((one for one in self._usable(masked, isolates) if one.room >= needed), None)
 
     def provide(
         self, call: Call, needed: int, wanted: int, masked: frozenset[int], isolates: bool
     ) -> RecvBuffer:
-        """The oldest with room for `needed` bytes. Adding one is collective, and waits."""
-        absent = masked - {self._topology.rank}
-        usable = [one for one in self._buffers if one.absent <= absent and one.isolates == isolates]
-        for one in usable:
-            if one.room >= needed:
-                return one
+        """Adds one if none is found, which is collective, and waits."""
+        if found := self.find(needed, masked, isolates):
+            return found
         if torch_calls.is_capturing():
-            hint = _hint_for(wanted, self._topology.num_ranks)
+            hint = hint_for(wanted, self._topology.num_ranks)
             reserve = (
                 ", or build the group's first Buffer with low_latency_mode=True and a "
                 f"num_rdma_bytes of {hint}"
@@ -133,8 +67,12 @@ class RecvBuffers:
                 f"{reserve if call.is_low_latency else ''}."
             )
         # Growing by half at least bounds what the earlier buffers waste.
-        room = max([1, wanted, *(one.room * 3 // 2 for one in usable)])
-        added = self._add(call._replace(syncs=True), round_up(room, _SLOT_GRAIN), isolates)
+        grown = (one.room * 3 // 2 for one in self._usable(masked, isolates))
+        room = round_up(max([1, wanted, *grown]), SLOT_GRAIN)
+        places = self._topology.num_ranks * isolates
+        slot_bytes = room * (places + most_remote_ranks(self._topology)) if isolates else room
+        add = self._add if self._network is None else partial(self._add_to, self._network)
+        added = RecvBuffer(room, places, slot_bytes, *add(call._replace(syncs=True), slot_bytes))
         self._buffers.append(added)
         self.num_bytes += _native.RECV_SLOTS * added.slot_bytes
         return added
@@ -142,7 +80,7 @@ class RecvBuffers:
     def in_staging(self) -> RecvBuffer:
         num_ranks = self._topology.num_ranks
         room = num_ranks * staging_bytes_per_peer(num_ranks) // _native.RECV_SLOTS
-        return RecvBuffer(room, False, room, frozenset(), self._launcher.endpoint.staging(), 0)
+        return RecvBuffer(room, 0, room, frozenset(), self._launcher.endpoint.staging(), 0)
 
     def whole(self) -> list[int]:
         """The names of those that this rank believes all ranks to have."""
@@ -152,9 +90,13 @@ class RecvBuffers:
         """For new calls. A timeout in the midst of adding one can leave ranks in disagreement."""
         self._buffers = [one for one in self._buffers if one.absent or one.name in names]
 
-    def _add(self, call: Call, room: int, isolates: bool) -> RecvBuffer:
+    def _usable(self, masked: frozenset[int], isolates: bool) -> list[RecvBuffer]:
+        absent = masked - {self._topology.rank}
+        kind = [one for one in self._buffers if bool(one.places) == isolates]
+        return [one for one in kind if one.absent <= absent]
+
+    def _add(self, call: Call, slot_bytes: int) -> _Shared:
         launcher, rank = self._launcher, self._topology.rank
-        slot_bytes = room * self._topology.num_ranks if isolates else room
         addresses, num_bytes = [0] * self._topology.num_ranks, _native.RECV_SLOTS * slot_bytes
         ours = launcher.endpoint.add_recv_buffer(num_bytes)
         if ours is None:
@@ -186,14 +128,24 @@ class RecvBuffers:
                 )
                 break
         launcher.exchange_headers(call, problem, slot_bytes)
-        absent = frozenset(range(len(addresses))).difference(launcher.report.members())
-        name = zlib.crc32(b"".join(handles.values()))
-        return RecvBuffer(room, isolates, slot_bytes, absent, addresses, name)
+        return self._absent(), addresses, zlib.crc32(b"".join(handles.values()))
 
+    def _add_to(self, network: Network, call: Call, slot_bytes: int) -> _Shared:
+        launcher, operation = self._launcher, call.signature.operation
+        launcher.exchange_headers(call, None, slot_bytes)
+        if absent := self._absent():
+            raise CapacityError(
+                f"{operation} needs more memory, which a group that spans nodes cannot add while "
+                f"{validation.name_ranks(absent)} is masked. Make the largest call at the start."
+            )
+        launcher.drain_network(call.timeout)  # The memory may have been another group's.
+        try:
+            addresses = network.allocate(_native.RECV_SLOTS * slot_bytes, operation, call.timeout)
+        except PeerTimeout as error:
+            launcher.abandon(error)
+            raise
+        return absent, list(filter(None, addresses)), slot_bytes
 
-def _hint_for(room: int, num_ranks: int) -> int:
-    return _native.RECV_SLOTS * round_up(room, _SLOT_GRAIN) + _other_bytes(num_ranks)
-
-
-def _other_bytes(num_ranks: int) -> int:
-    return num_ranks * staging_bytes_per_peer(num_ranks) + _OVERHEAD_BYTES
+    def _absent(self) -> frozenset[int]:
+        """From the last handshake."""
+        return frozenset(range(self._topology.num_ranks)) - set(self._launcher.report.members())

@@ -60,8 +60,7 @@ def encode(signature: Signature) -> tuple[int, ...]:
 
 
 def lasting_error(report: _native.Report, has_rebuilding_peer: bool) -> EPError:
-    """The meaning of `report.failure`; csrc/protocol.h gives its bits."""
-    kind, (declarer, missing) = FailureKind(report.failure >> 40 & 0xFF), report.blame()
+    kind, declarer, missing = report.blame()
     operation = str(_NAMES.get(report.operation))
     if kind == FailureKind.REJECTED:
         return rejection(report)

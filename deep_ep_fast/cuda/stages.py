@@ -9,7 +9,7 @@ from deep_ep_reference import BackendUnavailable, Call, Signature, StoreGroup, T
 from deep_ep_reference.waiting import Overdue, within
 
 from .. import settings
-from . import _native
+from . import _native, peers
 
 COMPILE_SECONDS = 120.0  # At least: compiling is work, and no wait.
 
@@ -62,6 +62,11 @@ class Stages:
         """
         gpu = torch.cuda.get_device_properties(self.device)
         return max(1, (int(gpu.multi_processor_count) - 1) // self.sharers)
+
+    def has_atomics(self) -> bool:
+        """Whether this rank's GPU has access to all the others, and atomics on them."""
+        own = self.gpus[self.topology.rank]
+        return all(all(peers.link(self.device.index, own, gpu)) for gpu in self.gpus)
 
     def shared_bytes(self, kernels: Mapping[str, _native.Kernel], is_local: bool) -> int:
         """For the bulk copies of the kernels that move rows between ranks, or of the local ones."""

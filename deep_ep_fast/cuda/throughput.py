@@ -36,7 +36,7 @@ _WORTH_A_LAUNCH = 8 << 20  # Bytes of rows.
 MakeNative = Callable[[int, Fields, str], _native.ThroughputCall]
 
 
-def constants(call: Call, form: Form, launcher: Launcher[Any], **more: int) -> _native.Constants:
+def constants(call: Call, form: Form, launcher: Launcher, **more: int) -> _native.Constants:
     (rows, scales, ids, _), elastic, signature = form.types, form.elastic, call.signature
     assert rows is not None
     layout = layout_for(launcher.topology, elastic)
@@ -86,7 +86,7 @@ def combined_types(call: Call, form: Form) -> Fields:
 
 
 class _Step:
-    def __init__(self, launcher: Launcher[Any], arena: Arena | None) -> None:
+    def __init__(self, launcher: Launcher, arena: Arena | None) -> None:
         self._launcher, self._arena = launcher, arena
 
     def _borrow(
@@ -116,7 +116,7 @@ class Dispatch(_Step):
     """Rows arrive in `staged` tensors. An `ElasticBuffer` makes its other results from those."""
 
     def __init__(
-        self, call: Call, form: Form, launcher: Launcher[Any], arena: Arena | None, make: MakeNative
+        self, call: Call, form: Form, launcher: Launcher, arena: Arena | None, make: MakeNative
     ) -> None:
         super().__init__(launcher, arena)
         self._call, self._form = call, (elastic := form.elastic)
@@ -210,7 +210,7 @@ class Combine(_Step):
         self,
         call: Call,
         form: Form,
-        launcher: Launcher[Any],
+        launcher: Launcher,
         arena: Arena | None,
         make: MakeNative,
         pulls: bool,

@@ -8,7 +8,7 @@ import torch
 from deep_ep_reference import EPError, RankMismatch, StoreGroup, Topology, validation
 
 from .. import settings
-from ..cuda import peers
+from ..cuda import _native, fabric, peers
 from ..diagnosis.processes import gpu_uuid, host_identity
 from ..diagnosis.records import Identity
 from ..policy import Policy
@@ -27,6 +27,7 @@ class _RankConfig(NamedTuple):
     settings: dict[str, str]
     has_gpu: bool
     gpu: str  # Its UUID, if that can be had.
+    domain: str  # As `fabric.domain` gives it, unless the caller has chosen the nodes.
     local_error: tuple[int, str] | None
     identity: list[Any]
     misspelt: list[str]  # Warnings about its environment variables.
@@ -56,7 +57,8 @@ def meet(
         host_identity() if node_id is None else f"node_id {node_id}",
         {"backend": policy.backend, "on_timeout": action},
         torch.cuda.is_available(),
-        gpu_uuid(),
+        gpu := gpu_uuid(),
+        fabric.domain(gpu) if gpu and node_id is None else "",
         None if local_error is None else validation.pack_error(local_error),
         list(identity),
         settings.misspelt_variables(),
@@ -80,9 +82,28 @@ def meet(
     if all(theirs.gpu for theirs in ranks) and len({theirs.gpu for theirs in ranks}) > 1:
         from_here = _unreached(ranks, identity.rank) if node_id is None else []
         unreached = store_group.gather(operation, from_here, timeout)
-    topology = Topology(identity.rank, _find_nodes([theirs.node for theirs in ranks], unreached))
+    hosts = [theirs.node for theirs in ranks]
+    if len(set(hosts)) > 1 and _is_one_rack(operation, store_group, ranks, timeout):
+        hosts = [hosts[0]] * len(hosts)
+    topology = Topology(identity.rank, _find_nodes(hosts, unreached))
     identities = [Identity(*theirs.identity) for theirs in ranks]
     return Meeting(topology, any(theirs.has_gpu for theirs in ranks), identities)
+
+
+def _is_one_rack(
+    operation: str, store_group: StoreGroup, ranks: list[_RankConfig], timeout: float
+) -> bool:
+    """Collective. Whether NVLink joins all ranks, and all may share memory through it."""
+    domains = {theirs.domain for theirs in ranks}
+    if len(domains) > 1 or "" in domains or len(ranks) > _native.MAX_PEERS:
+        return False
+    problems = store_group.gather(operation, fabric.problem(torch.cuda.current_device()), timeout)
+    if any(problems) and store_group.rank == 0:
+        rank, problem = next(pair for pair in enumerate(problems) if pair[1])
+        logger.warning(
+            "NVLink joins these hosts, but rows take the network. On rank %d, %s", rank, problem
+        )
+    return not any(problems)
 
 
 def _unreached(ranks: list[_RankConfig], rank: int) -> list[int]:

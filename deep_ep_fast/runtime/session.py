@@ -18,8 +18,7 @@ from deep_ep_reference.waiting import Overdue, within
 
 from .. import settings
 from ..cuda import _native, torch_calls
-from ..cuda.backend import CudaBackend
-from ..cuda.base import FastBackend
+from ..cuda.backend import FastBackend
 from ..cuda.peers import isolation
 from ..cuda.startup import start_cuda_backend
 from ..diagnosis import contexts, processes
@@ -261,7 +260,7 @@ class Session:
             if (fast := self.fast) is not None:
                 fast.drain(timeout)
             self.raise_if_failed()
-            if isinstance(fast, CudaBackend):
+            if fast is not None and fast.arena is not None:
                 peers = meet_again(self._first_group, _RELEASE, timeout)
                 self.results.release_all()
                 fast.release_memory(peers, _RELEASE, timeout)
@@ -287,7 +286,7 @@ class Session:
         """As `leave`. Torch returns the arena only in `empty_cache`, so an idle rank calls it."""
         fast, is_idle = self.fast, False
         with suppress(RuntimeError):  # The context may be broken.
-            if isinstance(fast, CudaBackend) and len(self._buffers) == 1 and not is_capturing():
+            if fast and fast.arena and len(self._buffers) == 1 and not is_capturing():
                 is_idle = (
                     fast.launcher.endpoint.await_idle(0) and torch.cuda.current_stream().query()
                 )

@@ -81,6 +81,12 @@ def parts(shape: ExpertShape) -> dict[str, Part]:
         "source_tokens": ((num_local, num_ranks * max_tokens), torch.int32),
         "sent_ids": ((num_slots,), torch.int32),  # This rank's topk_idx.
         "own_rows": ((num_slots,), torch.int32),  # The local row of each of this rank's slots.
+        # Between nodes a combine packs each rank's rows in the order of its routes, and only the
+        # first of a token's slots for an expert has a route. These are each own slot's index among
+        # the routes on its expert's rank; where each rank's rows begin here; and ours on each rank.
+        "sent_routes": ((num_slots,), torch.int32),
+        "sent_starts": ((num_ranks,), torch.int32),
+        "return_starts": ((num_ranks,), torch.int32),
         "end": ((0,), torch.int32),
     }
     lengths = (math.prod(size) * dtype.itemsize // 4 for size, dtype in layout.values())

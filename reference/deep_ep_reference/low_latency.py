@@ -42,13 +42,16 @@ class LowLatencyCalls(Exchange):
         rows = RowType(shape.rows[1:], fields[0].dtype).allocate(num_local, device)
         plan = ExpertPlan(shape, len(x), x.new_empty(num_words(shape), dtype=torch.int32))
 
-        # A token travels once to each rank that holds one of its experts, with its number and ids.
+        # A token travels once to each rank that holds one of its experts, with its number and ids,
+        # and where that rank's rows will begin when they come back.
         owners = topk_idx.long() // num_local
         is_sent = (owners == torch.arange(num_ranks, device=device)[:, None, None]).any(2)
         is_sent[sorted(self._masked)] = False
-        tokens, sent = is_sent.nonzero()[:, 1], is_sent.sum(1).tolist()
-        fields.append(torch.cat([torch.arange(len(x), device=device)[:, None], topk_idx.long()], 1))
+        (targets, tokens), sent = is_sent.nonzero().unbind(1), is_sent.sum(1).tolist()
         outgoing = [as_bytes(field).index_select(0, tokens) for field in fields]
+        starts = self._number_routes(plan, topk_idx)[targets]
+        fields.append(torch.cat([tokens[:, None], topk_idx[tokens], starts[:, None]], 1))
+        outgoing.append(as_bytes(fields[-1]))
         error = validation.find_bad_id(topk_idx, call.signature.num_experts)
         received = self._arrivals(call, self._exchange_headers(call, 0, error, sent), tallies)
         incoming = [empty_like_rows(field, sum(received)) for field in fields]
@@ -56,9 +59,9 @@ class LowLatencyCalls(Exchange):
         self._count(call, sent, sum(RowType.of(field).num_bytes for field in fields[:-1]))
 
         # Arrivals are ordered by source rank, then token. So is each expert's share of them.
-        source_tokens, ids = incoming[-1][:, 0], incoming[-1][:, 1:] - rank * num_local
+        source_tokens, ids = incoming[-1][:, 0], incoming[-1][:, 1:-1] - rank * num_local
         sources = torch.repeat_interleave(torch.tensor(received, device=device))
-        arrival, k = ((ids >= 0) & (ids < num_local)).nonzero().unbind(1)
+        arrival, k = (self._has_route(ids) & (ids < num_local)).nonzero().unbind(1)
         pairs, pair_of_slot = (ids[arrival, k] * capacity + arrival).unique(return_inverse=True)
         experts, arrivals = pairs // capacity, pairs % capacity
         links = experts * num_ranks + sources[arrivals]
@@ -76,6 +79,7 @@ class LowLatencyCalls(Exchange):
         plan.part("stamp")[0] = self._new_plan_id(call)
         plan.part("ranges").copy_((counts.cumsum(1) - counts) << 32 | counts)
         plan.part("source_tokens")[experts, places] = source_tokens[arrivals].int()
+        plan.part("return_starts")[sources] = incoming[-1][:, -1].int()
         plan.part("sent_ids")[: topk_idx.numel()] = topk_idx.flatten()
         routes = torch.stack([source_tokens[arrival] * topk + k, row_numbers[pair_of_slot]], 1)
         num_routes = torch.bincount(sources[arrival], minlength=num_ranks).tolist()
@@ -128,11 +132,11 @@ class LowLatencyCalls(Exchange):
         routes = torch.cat([plan.part("routes")[rank, :count] for rank, count in enumerate(sent)])
         outgoing = [x.flatten(0, 1).index_select(0, routes[:, 1]), routes[:, 0].contiguous()]
 
-        # The caller may have cleared or moved ids since the dispatch. So each slot looks for a
-        # dispatched slot of its token with the same expert, and takes that slot's row.
+        # The caller may have cleared or moved ids since the dispatch. So each slot looks for the
+        # first dispatched slot of its token with the same expert, and takes that slot's row.
         sent_ids = plan.part("sent_ids")[: topk_idx.numel()].view_as(topk_idx)
         sent_slot = torch.full_like(topk_idx, -1, dtype=torch.int64)
-        for k in range(topk):
+        for k in reversed(range(topk)):
             sent_slot.masked_fill_((topk_idx == sent_ids[:, k, None]) & (topk_idx >= 0), k)
         unknown = (sent_slot < 0) & (topk_idx != -1)
         error = validation.find_bad_id(topk_idx, call.signature.num_experts, unknown)
@@ -151,6 +155,24 @@ class LowLatencyCalls(Exchange):
             total[tokens] += rows[row_of_slot[tokens, k]].float() * topk_weights[tokens, k, None]
         out.copy_(total)
         return finished(x.device) if defers else None
+
+    def _has_route(self, ids: Tensor) -> Tensor:
+        """Of [T, K] ids. `expert_plan.parts` says which slots have none."""
+        if len(self._topology.nodes) == 1:
+            return ids >= 0
+        return (ids >= 0) & ~(ids[:, :, None] == ids[:, None, :]).tril(-1).any(2)
+
+    def _number_routes(self, plan: ExpertPlan, topk_idx: Tensor) -> Tensor:
+        """Writes "sent_routes" and "sent_starts", and returns the second as int64 [R]."""
+        num_ranks, _, _, num_local, _ = plan.shape
+        ids = topk_idx.long()
+        owners = (ids // num_local).where(self._has_route(ids), num_ranks).clamp(max=num_ranks)
+        counts = torch.bincount(owners.flatten(), minlength=num_ranks + 1)
+        starts, (owners, slots) = counts.cumsum(0) - counts, owners.flatten().sort(stable=True)
+        routes = torch.arange(len(slots), device=ids.device) - starts[owners]
+        plan.part("sent_routes")[slots] = routes.int()
+        plan.part("sent_starts").copy_(starts[:-1])
+        return starts[:-1]
 
     def _arrivals(self, call: Call, sent_by: dict[int, list[int]], stats: CallerStats) -> list[int]:
         """The rows that come from each rank, by the headers. Adds the wait for them to `stats`."""

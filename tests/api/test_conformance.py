@@ -1,12 +1,20 @@
 """Generated cases: the reference against the oracle, and the fast path against the reference."""
 
 import shlex
+from contextlib import nullcontext
 
 import pytest
 
 from deep_ep_conformance import Case, Mismatch, RankPool, Target, check_case, check_random_cases
 from deep_ep_conformance.cases import ELASTIC_COMBINE, ELASTIC_DISPATCH, Step
-from support import Batch, few_decode_tokens, is_reachable, new_buffer, settle_arena
+from support import (
+    Batch,
+    few_decode_tokens,
+    is_reachable,
+    new_buffer,
+    settle_arena,
+    without_peer_atomics,
+)
 
 pytestmark = pytest.mark.busy
 
@@ -63,6 +71,7 @@ def test_a_failure_shrinks_and_says_how_to_replay_it():
         pytest.param(fast(), 1000, 0, id="defaults"),
         pytest.param(fast(arena_bytes=["0", "1e9", "4194304"]), 500, 1, id="some arenas full"),
         pytest.param(fast(arena_bytes=["0"]), 200, 2, id="no arena"),
+        pytest.param(fast(handles=["fd", "fd", "ipc"]), 60, 4, id="virtual memory handles"),
         pytest.param(
             fast(copies=["plain", "bulk", "plain"], combine=["pull", "push"]),
             300,
@@ -184,3 +193,25 @@ def results_are_written_in_place(rank):
     buffer, batch = new_buffer(rank), Batch(rank, tokens=512)
     settle_arena(buffer, batch)
     return is_reachable(buffer, batch.dispatch(buffer)[0])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("mode", ["throughput", "elastic", "low latency"])
+def test_so_do_the_kernels_without_atomics_on_peers(gpu_pool, mode):
+    gpu_pool.dissolve_groups()
+    with without_peer_atomics(gpu_pool):
+        ran = check_random_cases(gpu_pool, fast(arena_bytes=["0", "0", "1e9"]), 80, 5, mode=mode)
+    gpu_pool.dissolve_groups()
+    assert ran.total() == 80
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("has_atomics", [True, False])
+def test_so_does_a_slow_link(gpu_pool, has_atomics):
+    """All that ranks share lies in the host's memory, microseconds away."""
+    target = fast(handles=["host"], arena_bytes=["0", "1e8"])
+    sizes = {"max_tokens": 60, "max_elements": 1 << 18, "topologies": [[0] * 3]}
+    gpu_pool.dissolve_groups()
+    with nullcontext() if has_atomics else without_peer_atomics(gpu_pool):
+        assert check_random_cases(gpu_pool, target, 12, 6, mode="mixed", **sizes).total() == 12
+    gpu_pool.dissolve_groups()

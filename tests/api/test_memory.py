@@ -338,9 +338,19 @@ def test_low_latency_mode_stays_within_its_size_hint(gpu, reserves):
 
 
 def test_the_size_hint_does_not_grow_with_the_experts():  # vllm#57894
-    hints = {ep.Buffer.get_low_latency_rdma_size_hint(2048, 5120, 16, e) for e in (448, 4096)}
-    assert max(hints) - min(hints) <= 2 * MIB
-    assert max(hints) < 1400 * MIB
+    for ranks_per_node, most in ((16, 1400), (8, 6000)):  # Between nodes it has send buffers.
+        with variables(ranks_per_node=ranks_per_node):
+            hints = {
+                ep.Buffer.get_low_latency_rdma_size_hint(2048, 5120, 16, e) for e in (448, 4096)
+            }
+        assert max(hints) - min(hints) <= 2 * MIB
+        assert max(hints) < most * MIB
+
+
+def test_four_nodes_need_less_than_deepep():
+    assert (
+        ep.Buffer.get_low_latency_rdma_size_hint(512, 7168, 32, 256) < 5800 * MIB
+    )  # It has 7,270.
 
 
 @on_ranks(2)

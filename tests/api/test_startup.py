@@ -102,10 +102,15 @@ def test_a_node_id_that_joins_gpus_without_peer_access_makes_all_fall_back(gpu):
 
 
 @pytest.mark.parametrize(
-    ("statuses", "problem"),
-    [([0, 0], ""), ([5, 5], "no peer access"), ([0, 5], "no atomics"), (pynvml.NVMLError(6), "")],
+    ("statuses", "link"),
+    [
+        ([0, 0], (True, True)),
+        ([5, 5], (False, False)),
+        ([0, 5], (True, False)),
+        (pynvml.NVMLError(6), (True, False)),
+    ],
 )
-def test_the_link_to_a_hidden_gpu_is_looked_up(statuses, problem):  # DeepEP#582
+def test_the_link_to_a_hidden_gpu_is_looked_up(statuses, link):  # DeepEP#582
     nvml = {
         "nvmlInit": mock.Mock(),
         "nvmlDeviceGetHandleByUUID": mock.Mock(),
@@ -113,8 +118,7 @@ def test_the_link_to_a_hidden_gpu_is_looked_up(statuses, problem):  # DeepEP#582
     }
     hidden = mock.patch("deep_ep_fast.cuda._native.link_to", return_value=None)
     with hidden, mock.patch.multiple(pynvml, **nvml):
-        found = peers.link_problem(0, "a" * 32, "b" * 32)
-    assert problem in found and bool(found) == bool(problem)
+        assert peers.link(0, "a" * 32, "b" * 32) == link
     nvml["nvmlDeviceGetHandleByUUID"].assert_called_with("GPU-bbbbbbbb-bbbb-bbbb-bbbb-" + "b" * 12)
 
 
@@ -199,7 +203,7 @@ def test_the_startup_timeout_follows_a_timeout_that_is_set(cpu):
 def test_a_peer_that_compiles_is_given_its_time(gpu):
     cubins = compiler.cubins_for(stages.architecture_of(gpu.device))
 
-    def compile_slowly(_architecture):
+    def compile_slowly(*_):
         time.sleep(7 * gpu.index)
         return cubins
 
@@ -305,7 +309,7 @@ def test_a_stage_that_never_ends_is_named(gpu, stuck_ranks):
     new_buffer(gpu, backend="reference")
     compiler.cubins_for(stages.architecture_of(gpu.device))
     dist.barrier(gpu.group)
-    hang = mock.patch.object(startup._Startup, "_allocate", stuck)
+    hang = mock.patch.object(startup, "_new_endpoint", stuck)
     error_class = PeerTimeout if stuck_ranks == [1] else BackendUnavailable
     with (
         hang if gpu.index in stuck_ranks else nullcontext(),

@@ -4,6 +4,7 @@ import os
 import shlex
 import subprocess
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 from unittest import mock
 from xml.etree import ElementTree
@@ -91,6 +92,12 @@ def test_under_a_launcher_a_hang_costs_one_case(tmp_path):
     assert listeners.addresses == {"127.0.0.1"}
     assert run.returncode == 1, run.stderr
     assert "did not finish" in run.stdout and "deepep: 7 cases passed, 1 failed" in run.stdout
+
+
+def test_launched_ranks_are_told_which_module_they_may_load():
+    with mock.patch("deep_ep_fast.cli.conformance.open_pool", return_value=nullcontext()) as opened:
+        assert command("--module planted").exit_code == 0
+    assert opened.call_args.args[2] == "planted"
 
 
 def test_a_failure_is_shrunk_and_reported_with_its_replay(tmp_path):

@@ -4,7 +4,7 @@ import pytest
 
 from deep_ep_conformance import Case, Target, check_case, check_random_cases
 from deep_ep_conformance.cases import ELASTIC_DISPATCH, Step
-from support import few_decode_tokens
+from support import few_decode_tokens, without_peer_atomics
 
 pytestmark = pytest.mark.busy
 
@@ -41,3 +41,10 @@ def test_a_rank_without_tokens_has_room_to_count_many_experts(stub_ranks, syncs)
 def test_between_nodes(stub_ranks, mode):
     nodes = {"topologies": [[0, 1, 0]], **SIZES}
     assert check_random_cases(stub_ranks, Target("stub_cuda"), 6, mode=mode, **nodes).total() == 6
+
+
+@pytest.mark.parametrize("mode", ["throughput", "elastic", "low latency"])
+def test_without_atomics_on_peers(stub_ranks, mode):
+    target = Target("stub_cuda", variables={"DEEP_EP_FAST_ARENA_BYTES": ["0", "0", "1e9"]})
+    with without_peer_atomics(stub_ranks):
+        assert check_random_cases(stub_ranks, target, 5, mode=mode, **SIZES).total() == 5

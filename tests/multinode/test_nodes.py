@@ -13,9 +13,11 @@ from support import (
     assert_same,
     logged,
     new_buffer,
+    new_elastic_buffer,
     on_ranks,
     raises_promptly,
     times_out,
+    variables,
     with_id,
 )
 
@@ -43,12 +45,17 @@ def test_a_token_crosses_once_to_each_node(gpu, nodes):
     batch.x.view(torch.int32).fill_(late_network.PAYLOAD_WORD)
     owners = (batch.ids // 8).tolist()
 
-    def crossing(call):
-        """The rows and the other bytes that all ranks send between nodes meanwhile."""
-        before = network_of(buffer).counts()
-        result = call()
+    def settle():
+        buffer._session.fast.launcher.drain_network(10)
         buffer.check()
         dist.barrier(gpu.group)
+
+    def crossing(call):
+        """The rows and the other bytes that all ranks send between nodes meanwhile."""
+        settle()
+        before = network_of(buffer).counts()
+        result = call()
+        settle()
         after = network_of(buffer).counts()
         sent = {
             name: [new - old for new, old in zip(after[name], before[name], strict=True)]
@@ -81,7 +88,9 @@ def test_a_token_crosses_once_to_each_node(gpu, nodes):
     _, payload, total, puts = crossing(lambda: batch.send(buffer))
     by_rank = fewest(lambda rank: rank)
     assert payload == by_rank and total < 1.03 * payload, (payload, by_rank, total)
-    assert puts == 2 * sum(ours != theirs for ours in nodes for theirs in nodes), puts
+    # A header, the routes, and at most a put of rows for each block.
+    pairs = sum(ours != theirs for ours in nodes for theirs in nodes)
+    assert 3 * pairs <= puts <= 2 * pairs + gpu.count * buffer._session.fast.max_blocks, puts
 
 
 @pytest.mark.parametrize("num_sms", [1, 2, 16])
@@ -192,3 +201,39 @@ def test_throughput_calls_can_be_captured(gpu):
         Decoding.become(batch, Batch(gpu, 40, seed=seed))
         graph.replay()
         assert_same(sums, batch.dense())
+
+
+@on_ranks(4)
+def test_the_size_hint_is_reserved_and_is_all_that_decoding_takes(gpu):
+    import late_network
+
+    with variables(ranks_per_node=2), late_network.in_place():
+        hint = ep.Buffer.get_low_latency_rdma_size_hint(128, 7168, 4, 32)
+        buffer = new_buffer(gpu, 0, hint, low_latency_mode=True)
+    held, batch = buffer.stats()["bytes_held"], Decoding(gpu, 128, 7168, 32, 8, max_tokens=128)
+    assert 0.9 * hint < sum(held.values()) <= hint
+    graph, sums = captured(lambda: batch.step(buffer))
+    graph.replay()
+    assert_same(sums, batch.weighted())
+    assert buffer.stats()["bytes_held"] == held
+
+
+@pytest.mark.parametrize("warms_up", [True, False])
+@on_ranks(4)
+def test_an_elastic_buffer_is_captured_with_or_without_a_warm_up(gpu, warms_up):
+    first = across(gpu, "AABB")
+    buffer, batch = new_elastic_buffer(gpu), Batch(gpu, 6)
+
+    def step():
+        rows, _, _, handle, _ = buffer.dispatch(
+            batch.x, batch.ids, None, None, 8, num_max_tokens_per_rank=8, do_cpu_sync=False
+        )
+        return buffer.combine(rows, handle)[0]
+
+    if warms_up:
+        step()
+    graph, sums = captured(step)
+    for eager_rank in range(2):
+        graph.replay() if gpu.index != eager_rank else sums.copy_(step())
+        assert_same(sums, batch.dense())
+    assert bool(first.stats()["bytes_held"]["receive buffers"]) == warms_up

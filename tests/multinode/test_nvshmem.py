@@ -19,8 +19,7 @@ import deep_ep_fast as ep
 from decoding import Decoding
 from deep_ep_conformance import RankPool
 from deep_ep_fast import BackendUnavailable
-from deep_ep_fast.cuda import _native
-from deep_ep_fast.rdma.network import KERNELS
+from deep_ep_fast.cuda import _native, compiler
 from deep_ep_fast.rdma.nvshmem import build, environment, network
 from deep_ep_fast.rdma.nvshmem.library import Library, library, transports
 from faults import in_own_group
@@ -30,8 +29,9 @@ from support import Batch, assert_same, logged, new_buffer, raises_promptly
 @pytest.mark.busy
 def test_the_kernels_link_with_nvshmem(tmp_path, monkeypatch):
     monkeypatch.setenv("DEEP_EP_FAST_CACHE_DIR", str(tmp_path))
-    cubin = build.cubin_for(100)
-    assert all(f".text.deep_ep_{name}\0".encode() in cubin for name in KERNELS)
+    for program, cubin in build.cubins_for(100, 72).items():
+        names = compiler.Variant.between_nodes(72).kernels(program)
+        assert all(f".text.deep_ep_{name}\0".encode() in cubin for name in names)
 
 
 def test_a_failure_to_link_is_explained(tmp_path, monkeypatch):
@@ -49,7 +49,7 @@ def test_missing_headers_are_named(monkeypatch, missing):
     folders = {"cccl": "found", "cudart": "found", missing: None}
     monkeypatch.setattr("cuda.pathfinder.find_nvidia_header_directory", folders.get)
     with raises_promptly(BackendUnavailable, f"CUDA's {missing} headers", "pip install"):
-        build.cubin_for(90)
+        build.cubins_for(90, 2)
 
 
 def test_the_attributes_are_laid_out_as_in_nvshmems_headers():
@@ -230,7 +230,7 @@ def test_groups_share_one_world_or_are_told_why_not_until_it_ends(shared_gpu):
 
 
 def start_with_one_rank_blocked(rank):
-    build.cubin_for(10 * torch.cuda.get_device_capability()[0])
+    build.cubins_for(10 * torch.cuda.get_device_capability()[0], 2)
     dist.barrier(rank.group)
     real = Library.join
     blocked = mock.patch.object(

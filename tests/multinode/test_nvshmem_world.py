@@ -24,7 +24,7 @@ from support import Batch, logged, new_buffer, on_ranks, raises_promptly
 def start_on_a_stand_in(store_group, topology, find_stream, policy, *_):
     """Starts NVSHMEM as the fast path would, under a backend that moves its rows on the CPU."""
     stages = Stages(store_group, topology, policy.stage_timeout, find_stream)
-    started = network.NvshmemNetwork(stages, [])
+    started = network.NvshmemNetwork(stages)
     backend = StandIn(find_stream.__self__.reference_group, topology)
     backend.network, backend.release = started, lambda: started.release(lambda: True)
     return backend

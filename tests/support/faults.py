@@ -85,12 +85,10 @@ class Link:
         """`build` makes a buffer on the stub driver."""
         self._rank, self._source, self._target = rank, source, target
         if build or rank.device.type == "cuda":
-            spy = mock.patch.object(
-                startup._Startup, "_connect", autospec=True, side_effect=startup._Startup._connect
-            )
+            spy = mock.patch.object(startup, "_connect", wraps=startup._connect)
             with spy as connect:
                 self._first = build(rank.group) if build else new_buffer(rank, **options)
-            self._region = bytes.fromhex(connect.call_args.args[0]._regions[target])
+            self._region = bytes.fromhex(connect.call_args.args[2][target])
             self._decoy = from_all(rank, self._make_decoy() if rank.index == target else None)[
                 target
             ]

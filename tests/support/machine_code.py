@@ -11,9 +11,13 @@ from typing import NamedTuple
 import cupy
 
 from deep_ep_fast.cuda import compiler
-from deep_ep_fast.rdma.network import KERNELS
 
-PROGRAMS = {**compiler.PROGRAMS, "rdma": KERNELS}
+# By a name for each: the source file, and the variant. Decode without atomics is that of a network.
+PROGRAMS = {name: (name, compiler.ONE_NODE) for name in compiler.PROGRAMS} | {
+    "pcie-throughput": ("throughput", compiler.Variant(peer_atomics=False)),
+    "rdma-throughput": ("throughput", compiler.Variant.between_nodes(2)),
+    "rdma-decode": ("decode", compiler.Variant.between_nodes(2)),
+}
 ARCHITECTURE = 90  # The oldest that has bulk copies and programmatic dependent launch.
 
 _TEST_TRANSPORT = Path(__file__).parent / "late_network"
@@ -73,8 +77,14 @@ class Kernel:
 
 def compile_program(name: str, csrc: Path | None = None) -> dict[str, Kernel]:
     """Compiles with the product's flags, and with line information, which changes no code."""
-    nvrtc, main = cupy.cuda.nvrtc, (csrc or compiler.source_folder()) / "kernels" / f"{name}.cu"
-    flags = [f"--gpu-architecture=sm_{ARCHITECTURE}", *compiler._FLAGS, "-lineinfo"]
+    source, variant = PROGRAMS[name]
+    nvrtc, main = cupy.cuda.nvrtc, (csrc or compiler.source_folder()) / "kernels" / f"{source}.cu"
+    flags = [
+        f"--gpu-architecture=sm_{ARCHITECTURE}",
+        *compiler._FLAGS,
+        *variant.flags(),
+        "-lineinfo",
+    ]
     program = nvrtc.createProgram(main.read_text(), main.name, [], [])
     try:
         nvrtc.compileProgram(program, [*flags, f"-I{main.parent}", f"-I{_TEST_TRANSPORT}"])
@@ -133,7 +143,7 @@ def _demangle(symbol: str) -> str:
         end = length.end() + int(length[0])
         names.append(rest[length.end() : end])
         rest = re.sub(r"^I(NS_\w+?E|Lb[01]E)E(?=\d)", "", rest[end:])
-    return "::".join(name for name in names if name not in ("deep_ep_fast", "rdma")) or symbol
+    return "::".join(name for name in names if name != "deep_ep_fast") or symbol
 
 
 def _attributes(cubin: bytes) -> dict[tuple[str, int], int]:

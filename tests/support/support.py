@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import deep_ep_fast as ep
 from deep_ep_fast import routes
-from deep_ep_fast.cuda import decode, throughput
+from deep_ep_fast.cuda import decode, stages, throughput
 
 TIMEOUT, SHORT = 30, 1
 SHARED_GROUP = "shared"
@@ -216,3 +216,17 @@ def _set_decode_tokens(_rank, count):
     for module in (routes, decode, throughput):
         module.MAX_DECODE_TOKENS = count
     routes.layout_for.cache_clear()
+
+
+@contextmanager
+def without_peer_atomics(pool):
+    """New groups then get the kernels for PCIe."""
+    pool.run(_set_peer_atomics, False)
+    try:
+        yield
+    finally:
+        pool.run(_set_peer_atomics, True)
+
+
+def _set_peer_atomics(_rank, has_atomics, real=stages.Stages.has_atomics):
+    stages.Stages.has_atomics = real if has_atomics else lambda _: False

@@ -14,7 +14,7 @@ from deep_ep_fast.cuda import compiler
 from support import logged, raises_promptly
 
 
-def compile_one(architecture):
+def compile_one(architecture, _variant=None):
     return compiler.cubin_for(architecture, "throughput")
 
 
@@ -43,12 +43,16 @@ PROGRAMS = {80: compiler.PROGRAMS, 89: ["decode"], 100: ["local"], 120: compiler
 # process of its own, because the flag also changes the code of NVRTC's later compilations.
 COMPILE_UNOPTIMIZED = """
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from deep_ep_fast.cuda import compiler
 
 folder, architecture, *programs = sys.argv[1:]
 compiler._FLAGS += ("--Ofast-compile=max",)
-for program, cubin in compiler.cubins_for(int(architecture), programs).items():
+with ThreadPoolExecutor() as threads:
+    cubins = threads.map(partial(compiler.cubin_for, int(architecture)), programs)
+for program, cubin in zip(programs, cubins):
     Path(folder, program).write_bytes(cubin)
 """
 
@@ -63,7 +67,7 @@ def test_every_kernel_compiles(architecture, tmp_path):  # DeepEP#87
         assert cubin.startswith(b"\x7fELF")
         assert f"sm_{architecture}".encode() in cubin
         assert b"__cuda_syscall" not in cubin
-        for name in compiler.PROGRAMS[program]:
+        for name in compiler.ONE_NODE.kernels(program):
             assert f".text.deep_ep_{name}\0".encode() in cubin
 
 

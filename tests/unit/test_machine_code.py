@@ -20,22 +20,20 @@ pytestmark = pytest.mark.busy
 # The most registers and bytes of local memory for each thread, with a little room for other
 # versions of NVRTC. A kernel of 512 threads spills what does not fit into 128 registers.
 BUDGETS = {
-    "throughput/exchange_headers": (72, 0),
-    "throughput/layout_.*": (48, 0),
-    "throughput/plan": (80, 0),
-    "throughput/scatter": (104, 0),
-    "throughput/gather_.*": (128, 16),
+    "(pcie-)?throughput/exchange_headers": (80, 0),
+    ".*/layout_.*": (48, 0),
+    "(pcie-)?throughput/plan": (80, 0),
+    "(pcie-)?throughput/scatter": (112, 0),
+    "(pcie-)?throughput/gather_.*": (128, 16),
     "decode/(decode|padded)_.*": (128, 16),
     "decode/mask": (32, 0),
     "local/expand": (88, 0),
     "local/(reduce|sum_returns)": (128, 0),
     "local/(address|index)_returns": (40, 0),
-    "rdma/(layout|mask)": (56, 0),
-    "rdma/(exchange_headers|plan|open_move|scatter)": (128, 112),
-    "rdma/(gather|route)_.*": (128, 240),
-    "rdma/collect_.*": (128, 176),
-    "rdma/(close_move|send|release)": (128, 16),
-    "rdma/(pack|deliver)_.*": (96, 0),
+    # These include the test transport.
+    "rdma-.*/(exchange_headers|open_move|mask)": (176, 0),
+    "rdma-throughput/(plan|scatter|gather_.*|close_move)": (128, 48),
+    "rdma-decode/(decode|padded)_.*": (128, 224),
 }
 
 
@@ -68,13 +66,14 @@ def faults_in(name: str, kernel: Kernel) -> list[str]:
 @pytest.mark.parametrize("program", PROGRAMS)
 def test_no_kernel_traps_loses_its_ordering_or_exceeds_its_budget(program: str) -> None:
     kernels = compile_program(program)
-    assert kernels.keys() == set(PROGRAMS[program])
+    source, variant = PROGRAMS[program]
+    assert kernels.keys() == set(variant.kernels(source))
     faults = [f for name, one in kernels.items() for f in faults_in(f"{program}/{name}", one)]
     assert not faults, "\n".join(faults)
 
 
 def test_every_program_is_read() -> None:
-    assert {path.stem for path in compiler.source_folder().glob("kernels/*.cu")} == set(PROGRAMS)
+    assert {path.stem for path in compiler.source_folder().glob("kernels/*.cu")} <= set(PROGRAMS)
 
 
 # The kernel, a file, the right and the wrong text in it, and the fault that must be found.
@@ -82,9 +81,9 @@ MUTANTS = {
     "a scatter that traps": (
         "throughput/scatter",
         "throughput/scatter.cuh",
-        "if (!handshake.wait(kRings, awaited)) return false;",
-        "if (!handshake.wait(kRings, awaited)) __trap();",
-        "can trap in Scatter::work",
+        "if (!await_peers(handshake, kRings, awaited)) return false;",
+        "if (!await_peers(handshake, kRings, awaited)) __trap();",
+        "can trap in Scatter::send",
     ),
     "no fence before a block counts as finished": (
         "throughput/scatter",
@@ -96,23 +95,23 @@ MUTANTS = {
     "a fence of too small a scope": (
         "decode/mask",
         "decode/mask.cuh",
-        "fence_system();",
-        "fence_block();",
-        "has 0 of `start_generation: fence.acq_rel.sys`",
+        "    fence_system();",
+        "    fence_block();",
+        "has 0 of `renew_counters: fence.acq_rel.sys`",
     ),
     "no call of a function that fences": (
-        "rdma/mask",
-        "rdma/mask.cuh",
-        "});\n  net.release(true);",
-        "});",
-        "has 2 of `Net::release: transport::fence`",
+        "rdma-decode/mask",
+        "decode/mask.cuh",
+        "  fence_all_links(node);  // Our next",
+        "  //",
+        "has 3 of `fence_all_links: transport::drain`",
     ),
     "a wrapper of too small a scope": (
-        "decode/mask",
+        "throughput/exchange_headers",
         "common/ptx.cuh",
         "st.release.sys",
         "st.release.gpu",
-        "has 0 of `mask: st.release.sys.global.u64`",
+        "has 0 of `Handshake::publish: st.release.sys.global.u64`",
     ),
     "a flag that is polled with plain loads": (
         "decode/mask",
@@ -124,8 +123,8 @@ MUTANTS = {
     "an array in local memory": (
         "throughput/layout_int32",
         "throughput/layout.cuh",
-        "ranks |= 1u << static_cast<u32>(expert) / experts_per_rank;",
-        "volatile u32 bits[32]; bits[expert % 32] = 1; ranks |= bits[slot % 32];",
+        "ranks.add(rank);",
+        "volatile u32 bits[32]; bits[expert % 32] = 1; ranks.add(bits[slot % 32]);",
         "128 bytes of local memory",
     ),
     "too many loads in flight": (
@@ -143,7 +142,7 @@ def test_a_mutant_is_caught(mutant: str, tmp_path: Path) -> None:
     name, file, right, wrong, fault = MUTANTS[mutant]
     program, kernel = name.split("/")
     csrc = shutil.copytree(compiler.source_folder(), tmp_path / "csrc")
-    mutated, main = csrc / "kernels" / file, csrc / "kernels" / f"{program}.cu"
+    mutated, main = csrc / "kernels" / file, csrc / "kernels" / f"{PROGRAMS[program][0]}.cu"
     assert mutated.read_text().count(right) == 1
     mutated.write_text(mutated.read_text().replace(right, wrong))
     # The other entry points would only take time to compile.

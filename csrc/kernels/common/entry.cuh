@@ -2,6 +2,9 @@
 // no call ever compiles or loads anything while peers wait for it.
 #pragma once
 
+#if HAS_NETWORK
+#include "transport.cuh"
+#endif
 #include "../../protocol.h"
 
 using namespace deep_ep_fast;

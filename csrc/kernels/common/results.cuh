@@ -64,6 +64,27 @@ __device__ inline void write_experts(const ElasticArgs& args, const u32* starts,
   if (threadIdx.x == 0) *at<u32>(args.summary.overflowed) = overflows;
 }
 
+// The compact rows from the ranks up to `source`.
+__device__ inline u32 rows_through(const Group& group, const ElasticArgs& args, u32 source) {
+  return min(at<u32>(args.routes.rank_prefix)[source * group.num_ranks + group.rank],
+             args.num_compact);
+}
+
+// One warp.
+__device__ inline void write_rank_sums(const Group& group, const ElasticArgs& args,
+                                       bool has_arrived) {
+  const bool is_by_node = args.heeds_nodes && group.topology != nullptr;
+  for (u32 last = lane_id(); last < args.num_rank_sums; last += 32) {
+    u32 total = is_by_node ? 0 : rows_through(group, args, last);
+    for (u32 source = 0, before = 0; is_by_node && source < group.num_ranks; ++source) {
+      const u32 through = rows_through(group, args, source);
+      if (group.topology->local[source] <= last) total += through - before;
+      before = through;
+    }
+    at<u32>(args.summary.rank_sums)[last] = has_arrived ? total : 0;
+  }
+}
+
 __device__ inline void write_origin(const ElasticArgs& args, u32 row, u32 source, u32 token,
                                     u32 most_tokens) {
   u32* metadata = at<u32>(args.summary.metadata) + u64{row} * (2 + args.topk);

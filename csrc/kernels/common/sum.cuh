@@ -67,15 +67,17 @@ class Accumulator {
     add_each(unit, [=](float value) { return __fmul_rn(value, weight); });
   }
 
-  __device__ void store(const SumTarget& target, u32 offset) const {
-    Unit* const to = at<Unit>(target.result + offset);
-    Unit rounded;
+  __device__ Unit rounded() const {
     if constexpr (kWords == 4) {
-      rounded = make_uint4(word(0), word(1), word(2), word(3));
+      return make_uint4(word(0), word(1), word(2), word(3));
     } else {
-      rounded = word(0);
+      return word(0);
     }
-    target.reuse == Reuse::kNever ? __stcs(to, rounded) : __stcg(to, rounded);
+  }
+
+  __device__ void store(const SumTarget& target, u32 offset) const {
+    Unit *const to = at<Unit>(target.result + offset), value = rounded();
+    target.reuse == Reuse::kNever ? __stcs(to, value) : __stcg(to, value);
   }
 
  private:

@@ -25,15 +25,15 @@ __device__ inline void set_bad_id_error(Header& header, u32 slot, u32 topk, i64 
   header.details[0] = slot / topk, header.details[1] = slot % topk, header.details[2] = id;
 }
 
-// The compact rows that came from one source. `Ranks` is a Node or a Net.
+// The compact rows that came from one source.
 struct RowRange {
   i32 first, count;
 
-  template <class Ranks>
-  __device__ RowRange(const Ranks& ranks, u64 rank_prefix, int source) {
-    const i32* column = at<i32>(rank_prefix) + ranks.rank;
-    first = source == 0 ? 0 : column[(source - 1) * ranks.num_ranks];
-    count = column[source * ranks.num_ranks] - first;
+  RowRange() = default;
+  __device__ RowRange(const Node& node, u64 rank_prefix, int source) {
+    const i32* column = at<i32>(rank_prefix) + node.rank;
+    first = source == 0 ? 0 : column[(source - 1) * node.num_ranks];
+    count = column[source * node.num_ranks] - first;
   }
 
   __device__ bool fits(u32 num_rows) const {

@@ -11,6 +11,7 @@ constexpr u32 kAllLanes = 0xffffffffu;
 extern __shared__ __align__(128) char shared_memory[];
 
 __device__ inline int lane_id() { return threadIdx.x % 32; }
+__device__ inline u32 lane_bit() { return 1u << lane_id(); }
 // The shuffle tells the compiler that the value is the same across the warp.
 __device__ inline int warp_id() { return __shfl_sync(kAllLanes, threadIdx.x / 32, 0); }
 __device__ inline u32 ballot(bool vote) { return __ballot_sync(kAllLanes, vote); }

@@ -10,6 +10,10 @@
 //   rows    a row for each top-k slot, or with `returns_by_rank` for each source and token. A row
 //           that answers several slots is in the place of the last.
 //
+// Between nodes, a source's rows are packed so that a put has no gaps. Padded ones lie in the order
+// of their routes. A remote source's others lie in the order of its compact rows, each followed by
+// its weights.
+//
 // A captured plan holds nothing until it is replayed, so no entry is trusted to be in bounds.
 #pragma once
 
@@ -28,33 +32,43 @@ class Combine {
  public:
   __device__ explicit Combine(const CallContext& context)
       : context_(context), args_(context.args), local_(context.local) {
-    if (!args_.sends || args_.has_too_many_tokens || !is_peer_lane(context.node)) return;
-    if (kIsPadded) {
-      num_planned_ = min(at<i32>(args_.plan.num_routes)[lane_id()], i32(context.max_slots()));
-    } else {
-      const RowRange range(context.node, local_.routes.rank_prefix, lane_id());
-      first_row_ = range.first, num_planned_ = range.fits(local_.num_compact) ? range.count : -1;
-    }
+    for (i32& count : num_planned_.values) count = -1;
+    if (!args_.sends || args_.has_too_many_tokens) return;
+    all_ranks(context.node).for_each([&](int peer) {
+      if (kIsPadded) {
+        num_planned_[peer] = min(at<i32>(args_.plan.num_routes)[peer], most_rows());
+      } else {
+        const RowRange range(context.node, local_.routes.rank_prefix, peer);
+        const bool fits =
+            range.fits(local_.num_compact) && (!kHasNetwork || range.count <= most_rows());
+        first_row_[peer] = range.first, num_planned_[peer] = fits ? range.count : -1;
+      }
+    });
   }
 
   static __device__ void set_up(const ExchangeArgs&) { lowest_bad_slot = kNoSlot; }
 
   __device__ u32 num_items() const {
-    return __reduce_add_sync(kAllLanes, rows_to_send()) * args_.work.pieces.value;
+    u32 count = 0;
+    all_ranks(context_.node).for_each([&](int peer) { count += rows_to_store(peer); });
+    return __reduce_add_sync(kAllLanes, count) * args_.work.pieces.value;
   }
 
   __device__ void describe() const {
     if (warp_id() == kExchangeWarps - 1) {
       const u64 plan_id = *at<u64>(kIsPadded ? args_.plan.plan_id : local_.routes.plan_id);
-      const bool misfits = !kIsPadded && !args_.has_too_many_tokens &&
-                           any_lane(is_peer_lane(context_.node) && num_planned_ < 0);
+      const bool misfits =
+          !kIsPadded && !args_.has_too_many_tokens &&
+          all_ranks(context_.node).where([&](int peer) { return num_planned_[peer] < 0; }).any();
       context_.publish(plan_id, num_planned_, plan_id != 0 && !misfits);
-    } else if (warp_id() == kExchangeWarps - 2 && context_.is_live(lane_id())) {
+    } else if (warp_id() == kExchangeWarps - 2 && !local_.returns_each_slot) {
       // `send` counts single slots, since only it knows how many expanded rows a token has.
-      const u64 num_rows = local_.returns_each_slot ? 0 : max(num_planned_, 0);
-      count_bytes_sent(context_.node, num_rows * bytes_with_weights());
+      context_.state.live.for_each([&](int peer) {
+        count_bytes_sent(context_.node, peer,
+                         u64(max(num_planned_[peer], 0)) * bytes_with_weights());
+      });
     }
-    const u32 first_own_row = from_lane(first_row_, context_.node.rank);
+    const u32 first_own_row = first_row_.get(context_.node.rank);
 #pragma unroll 1
     for (u32 slot = threadIdx.x; slot < local_.num_tokens * local_.topk; slot += kExchangeThreads) {
       terms()[slot] = kIsPadded ? padded_term(slot) : term_of(slot, first_own_row);
@@ -67,16 +81,16 @@ class Combine {
   // Parts of many rows fall to each warp, which evens out the unequal times of the sums. The next
   // part is looked up before this one is moved.
   __device__ void send(Worker worker) const {
-    const Sources sources(rows_to_send());
+    const RowsByRank sources([&](int peer) { return rows_to_store(peer); });
     const Divisor& parts = args_.work.pieces;
     const u32 num_items = sources.total * parts.value;
     // Each rank begins with another peer, so that they do not all write to the same one at once.
-    const u32 start = from_lane(sources.end, context_.node.rank);
+    const u32 start = sources.ends.get(context_.node.rank);
     const auto job_of = [&](u32 item) {
       if (item >= num_items) return Job{};
       u32 row = start + parts.quotient(item);
       if (row >= sources.total) row -= sources.total;
-      const u32 source = sources.of(row);
+      const u32 source = sources.rank_of(row);
       return look_up(source, row - sources.first_row(source));
     };
     Job next = job_of(worker.index);
@@ -88,6 +102,25 @@ class Combine {
     }
   }
 
+  __device__ u32 num_puts(int peer) const { return puts_for(num_planned_[peer]); }
+  __device__ void post_routes() const {}
+
+  // A share is a run of that rank's rows.
+  __device__ void send_remote(u32 peer, u32 share) const {
+    const u32 count = max(num_planned_.get(peer), 0), num_shares = puts_for(count);
+    if (share >= num_shares) return;
+    const u32 begin = u64{count} * share / num_shares, end = u64{count} * (share + 1) / num_shares;
+    const Divisor& parts = args_.work.pieces;
+#pragma unroll 1
+    for (u32 item = begin * parts.value + warp_id(); item < end * parts.value;
+         item += kExchangeWarps) {
+      send_part(look_up(peer, parts.quotient(item)), parts.remainder(item));
+    }
+    context_.post_rows(
+        peer, begin, end - begin,
+        kIsPadded ? min(start_in(args_.plan.return_starts, peer), padded_room() - count) : 0);
+  }
+
   __device__ void after_sending() const {}
 
   // A warp's chunks are consecutive, so that they mostly share their terms.
@@ -96,9 +129,11 @@ class Combine {
     if (item_ < args_.work.num_items) term_ = load_term(args_.work.items.quotient(item_), 0);
   }
 
-  __device__ void receive(i32 num_routes) {
+  __device__ void receive(const PerRank<i32>& num_routes) {
     const ExchangeWork& work = args_.work;
-    const u32 owners = ballot(num_routes >= 0), end = min(item_ + work.run, work.num_items);
+    const RankSet owners =
+        context_.state.live.where([&](int peer) { return num_routes[peer] >= 0; });
+    const u32 end = min(item_ + work.run, work.num_items);
     SumTarget whole{local_.results[kRows], {}};
     if (!kIsPadded) whole.biases[0] = local_.biases[0], whole.biases[1] = local_.biases[1];
 #pragma unroll 1
@@ -109,14 +144,17 @@ class Combine {
       const Term high =
           kIsPadded && local_.topk > 32 ? load_term(token, 32).from(owners, begin) : Term{};
       if ((item_ += count) < end) term_ = load_term(token + 1, 0);
-      sum_terms<kIsPadded>(local_, low, high, whole + (u64{token} * local_.row_bytes + begin),
-                           min(count * kChunkBytes, local_.row_bytes - begin));
+      const SumTarget target = whole + (u64{token} * local_.row_bytes + begin);
+      const u32 bytes = min(count * kChunkBytes, local_.row_bytes - begin);
+      kHasNetwork && !kIsPadded && args_.sums_by_node
+          ? sum_by_node(context_.node, local_, low, target, bytes)
+          : sum_terms<kIsPadded>(local_, low, high, target, bytes);
     }
     // As in a sum from zero, -0 becomes 0.
 #pragma unroll 1
     for (u32 slot = blockIdx.x * kExchangeThreads + thread_from_back(); slot < num_weights();
          slot += gridDim.x * kExchangeThreads) {
-      const float weight = __fadd_rn(0, weights_on(context_.node.rank)[slot]);
+      const float weight = __fadd_rn(0, *returned_weight(slot));
       at<float>(local_.results[kWeights])[slot] =
           at<i32>(local_.routes.sent_ids)[slot] < 0 ? 0 : weight;
     }
@@ -131,7 +169,7 @@ class Combine {
   // What goes back for one route or compact row.
   struct Job {
     u32 source;
-    u32 token;  // If padded, the top-k slot.
+    u32 token;  // If padded, the top-k slot. For packed rows, the index among them.
     u32 row;    // The padded or compact one.
     u32 place;  // Of the lane's top-k slot, as in the handle's `slots`.
   };
@@ -139,8 +177,8 @@ class Combine {
   const CallContext& context_;
   const ExchangeArgs& args_;
   const ElasticArgs& local_;
-  i32 num_planned_ = -1;  // The routes or compact rows from the lane's rank; -1 if it was masked.
-  u32 first_row_ = 0;     // The first of those compact rows.
+  PerRank<i32> num_planned_;  // The routes or compact rows from each rank; -1 if it was masked.
+  PerRank<u32> first_row_{};  // The first of those compact rows.
   u32 item_;
   Term term_{};
 
@@ -168,9 +206,47 @@ class Combine {
     return k < local_.topk ? terms()[token * local_.topk + k] : Term{};
   }
 
-  __device__ u32 rows_to_send() const {
-    const bool is_own = lane_id() == context_.node.rank;
-    return is_own && !args_.work.stages_own_rows ? 0 : max(num_planned_, 0);
+  // The most that can go back to one rank.
+  __device__ i32 most_rows() const {
+    if (!kIsPadded) return args_.layout.max_tokens;
+    return local_.max_tokens *
+           (kHasNetwork ? min(local_.topk, local_.experts_per_rank) : local_.topk);
+  }
+
+  __device__ u32 rows_to_store(int peer) const {
+    const bool stays = peer == context_.node.rank && !args_.work.stages_own_rows;
+    return stays || is_remote(context_.node, peer) ? 0 : max(num_planned_[peer], 0);
+  }
+
+  __device__ u32 puts_for(i32 count) const {
+    if (count <= 0) return 0;
+    const u64 wanted = 1 + u64(count - 1) * local_.row_bytes / kSmallestPutBytes;
+    return min(wanted, u64{min(u32(count), args_.work.puts_per_peer)});
+  }
+
+  // Between nodes, sources that share the area have their padded rows one after the other.
+  __device__ bool has_own_part() const { return kHasNetwork && args_.layout.rows.pitch != 0; }
+  __device__ u32 padded_room() const { return has_own_part() ? most_rows() : context_.max_slots(); }
+  __device__ u32 start_in(u64 starts, u32 rank) const {
+    return has_own_part() ? 0 : at<u32>(starts)[rank];
+  }
+
+  // Where the row for one of our tokens lies among a remote rank's.
+  __device__ u32 packed_index(u32 token, u32 owner) const {
+    return min(at<u32>(local_.routes.send_index)[token * context_.node.num_ranks + owner],
+               u32(most_rows() - 1));
+  }
+
+  __device__ float* weights_behind(u64 row) const {
+    return at<float>(row + scales_offset(local_.row_bytes));
+  }
+
+  __device__ const float* returned_weight(u32 slot) const {
+    const u32 rank = context_.node.rank, token = local_.by_topk.quotient(slot);
+    const i32 owner = owner_of(local_, at<i32>(local_.routes.sent_ids)[slot]);
+    if (owner < 0 || !is_remote(context_.node, owner)) return weights_on(rank) + slot;
+    return weights_behind(staged_row(owner, rank, packed_index(token, owner), 0)) +
+           (slot - token * local_.topk);
   }
 
   // The caller may pass the dispatched ids in another order.
@@ -180,7 +256,8 @@ class Combine {
     const float weight = at<float>(local_.given[kWeights])[slot];
     const i32 sent_id = sent_ids[slot], owner = owner_of(local_, id), rank = context_.node.rank;
     u32 own_row = at<u32>(args_.plan.own_rows)[slot], asked_by = slot;
-    if (id != sent_id && owner >= 0) {
+    // Between nodes, only the first of a token's slots for an expert has a route.
+    if ((kHasNetwork || id != sent_id) && owner >= 0) {
       asked_by = find_slot(sent_ids, slot - local_.by_topk.remainder(slot), local_.topk, id);
       if (asked_by != kNoSlot) own_row = at<u32>(args_.plan.own_rows)[asked_by];
     }
@@ -189,8 +266,12 @@ class Combine {
       return {};
     }
     const bool is_staged = owner != rank || args_.work.stages_own_rows;
+    if (kHasNetwork) {
+      const u32 route = at<u32>(args_.plan.sent_routes)[asked_by];
+      asked_by = min(start_in(args_.plan.sent_starts, owner) + route, padded_room() - 1);
+    }
     return {is_staged ? context_.staged_row(owner, rank, asked_by) : given_row(own_row), weight,
-            1u << owner};
+            u32(owner)};
   }
 
   __device__ Term term_of(u32 slot, u32 first_own_row) const {
@@ -205,24 +286,28 @@ class Combine {
     }
     if (!is_term) return {};
     const bool is_staged = owner != rank || args_.work.stages_own_rows;
-    return {is_staged ? staged_row(owner, rank, token, k) : given_row(first_own_row + index), 1,
-            1u << owner};
+    const u32 entry = is_remote(context_.node, owner) ? packed_index(token, owner) : token;
+    return {is_staged ? staged_row(owner, rank, entry, k) : given_row(first_own_row + index), 1,
+            u32(owner)};
   }
 
   __device__ Job look_up(u32 source, u32 index) const {
+    const bool is_packed = is_remote(context_.node, source);
     if (kIsPadded) {
       const Route route = at<Route>(args_.plan.routes)[u64{source} * context_.max_slots() + index];
-      return {source, route.slot, route.row};
+      if (!kHasNetwork) return {source, route.slot, route.row};
+      return {source, index + (is_packed ? 0 : start_in(args_.plan.return_starts, source)),
+              route.row};
     }
-    const u32 row = from_lane(first_row_, source) + index, k = lane_id();
-    return {source, at<u32>(local_.routes.tokens)[row], row,
+    const u32 row = first_row_.get(source) + index, k = lane_id();
+    return {source, is_packed ? index : at<u32>(local_.routes.tokens)[row], row,
             k < local_.topk ? at<u32>(local_.routes.slots)[row * local_.topk + k] : kNoSlot};
   }
 
   __device__ void send_part(const Job& job, u32 part) const {
     const u32 rank = context_.node.rank, k = lane_id();
     if (kIsPadded) {
-      if (job.token >= context_.max_slots()) return;
+      if (job.token >= padded_room()) return;
       return RowPart(args_, given_row(job.row), part)
           .store({1, context_.staged_row(rank, job.source, job.token)}, Reuse::kLikely);
     }
@@ -251,11 +336,13 @@ class Combine {
     if (part != 0) return;
     if (local_.given[kWeights] != 0 && job.place != kNoSlot) {
       const u32 index = local_.is_expanded ? row : row * local_.topk + k;
-      weights_on(job.source)[job.token * local_.topk + k] =
-          has_row ? at<float>(local_.given[kWeights])[index] : 0;
+      float* const weights = is_remote(context_.node, job.source)
+                                 ? weights_behind(staged_row(rank, job.source, job.token, 0))
+                                 : weights_on(job.source) + job.token * local_.topk;
+      weights[k] = has_row ? at<float>(local_.given[kWeights])[index] : 0;
     }
-    if (local_.returns_each_slot && k == job.source) {
-      count_bytes_sent(context_.node, __popc(own) * bytes_with_weights());
+    if (local_.returns_each_slot && k == 0) {
+      count_bytes_sent(context_.node, job.source, __popc(own) * bytes_with_weights());
     }
   }
 };

@@ -32,16 +32,59 @@ class Dispatch {
 #pragma unroll 1
     for (u32 item = worker.index; item < work.num_items; item += worker.count) {
       const u32 piece = work.items.quotient(item), token = work.items.remainder(item);
-      if (piece == 0) {
-        send_slots_and_scales(context_, token);
-      } else if (!kIsPadded || args_.cast == kNoCast) {
-        send_part(context_, token, piece - 1);
-      } else if (local_.element != kFloat32 && args_.hidden % 8 == 0) {
-        send_cast(context_, token, (piece - 1) * work.run);
-      } else {
-        send_cast_unaligned(context_.node, args_, context_.state, token, (piece - 1) * work.run);
+#pragma unroll 1
+      for (u32 batch = 0; batch < (kIsWideNode && local_.topk > 32 ? 2 : 1); ++batch) {
+        if (piece == 0) {
+          send_scales(local_, token, [&] { return send_slots(context_, token, batch); });
+        } else {
+          send_piece(token, piece - 1,
+                     [&] { return targets_of(context_, token, batch, work.stages_own_rows); });
+        }
       }
     }
+  }
+
+  __device__ u32 num_puts(int) const { return 1 + args_.work.puts_per_peer; }
+
+  // The counts and the slots, which lie side by side.
+  __device__ void post_routes() const {
+    const Node& node = context_.node;
+    for (u32 i = warp_id() - 1; i < num_remote_ranks(node); i += kExchangeWarps - 1) {
+      const u32 peer = remote_rank_at(node, i),
+                num_slots = Router(local_).tokens_for(peer) * local_.topk;
+      if (!context_.is_live(peer)) continue;
+      const u64 source = address_of(counts_from(context_, node.rank, peer));
+      context_.post<transport::kWarp>(
+          peer, address_of(counts_from(context_, node.rank, node.rank)), source,
+          address_of(slots_from(context_, node.rank, peer) + num_slots) - source);
+    }
+  }
+
+  // A share is a run of our tokens. The block numbers them itself, and so waits for no other.
+  __device__ void send_remote(u32 peer, u32 share) const {
+    const ExchangeWork& work = args_.work;
+    const u32 run = (local_.num_tokens + work.puts_per_peer - 1) / work.puts_per_peer;
+    const u32 begin = min(share * run, local_.num_tokens),
+              end = min(begin + run, local_.num_tokens);
+    const u32 num_pieces = work.items.quotient(work.num_items);
+    const Router router(local_);
+    router.clear(), __syncthreads();
+    router.walk(0, begin, [](u32, u32) {});
+    const u32 first_row = router.tokens_for(peer);
+    router.walk(begin, end, [&](u32 first, u32 length) {
+#pragma unroll 1
+      for (u32 item = warp_id(); item < length * num_pieces; item += kExchangeWarps) {
+        const u32 token = item / num_pieces, piece = item % num_pieces;
+        const i32 index = router.index_in(peer, token);
+        if (index < 0) continue;
+        const auto row = [&] {
+          return LaneRows{1, context_.staged_row(context_.node.rank, peer, index)};
+        };
+        piece == 0 ? send_scales(local_, first + token, row)
+                   : send_piece(first + token, piece - 1, row);
+      }
+    });
+    context_.post_rows(peer, first_row, router.tokens_for(peer) - first_row);
   }
 
   // What needs nothing of the peers is written while their rows are on the way.
@@ -56,7 +99,7 @@ class Dispatch {
       if (most_rows() != local_.num_compact)
         write_padding(local_, most_rows(), local_.num_compact, num_movers());
       if (blockIdx.x != min(num_movers(), gridDim.x - 1)) return;
-      const Router router(local_);
+      const Router router(local_, group().topology);
       router.clear(), __syncthreads();
       router.walk(0, local_.num_tokens,
                   [&](u32 first, u32 length) { router.write_handle(first, length, true); });
@@ -84,7 +127,7 @@ class Dispatch {
   }
 
   // A row has one piece more than it has parts, for its scales, ids, weights and routes.
-  __device__ void receive(i32 num_rows) const {
+  __device__ void receive(const PerRank<i32>& num_rows) const {
     if (keeps_books()) {
       kIsPadded ? write_padded_summary(num_rows, true) : write_experts(local_, starts(), totals());
     }
@@ -92,11 +135,11 @@ class Dispatch {
       zero_gaps(local_, starts(), totals());
     const Worker worker(blockIdx.x, num_movers());
     if (blockIdx.x >= num_movers()) return;
-    const Sources sources(num_rows);
+    const RowsByRank sources([&](int peer) { return num_rows[peer]; });
     const Divisor& pieces = args_.work.pieces;
 #pragma unroll 1
     for (u32 item = worker.index; item < sources.total * pieces.value; item += worker.count) {
-      const u32 row = pieces.quotient(item), source = sources.of(row);
+      const u32 row = pieces.quotient(item), source = sources.rank_of(row);
       deliver(row, source, row - sources.first_row(source), pieces.remainder(item));
     }
     if (!kIsPadded) write_padding(local_, sources.total, most_rows(), num_movers());
@@ -107,10 +150,10 @@ class Dispatch {
     const u32 num_ranks = context_.node.num_ranks;
     if (!kIsPadded) write_padding(local_, 0, local_.num_compact, gridDim.x);
     if (!keeps_books()) return;
-    if (kIsPadded) return write_padded_summary(0, false);
+    if (kIsPadded) return write_padded_summary({}, false);
     write_experts(local_, nullptr, nullptr);
     fill(local_.routes.rank_prefix, 4 * num_ranks * num_ranks, 0, threadIdx.x, kExchangeThreads);
-    fill(local_.summary.rank_sums, 4 * num_ranks, 0, threadIdx.x, kExchangeThreads);
+    fill(local_.summary.rank_sums, 4 * local_.num_rank_sums, 0, threadIdx.x, kExchangeThreads);
     *at<u64>(local_.routes.plan_id) = 0;
   }
 
@@ -125,6 +168,22 @@ class Dispatch {
   __device__ bool is_by_expert() const { return kIsPadded || local_.is_expanded; }
   __device__ u32 most_rows() const { return args_.layout.max_tokens * context_.node.num_ranks; }
 
+  __device__ Group group() const {
+    const Node& node = context_.node;
+    return {nullptr, kHasNetwork ? &topology_of(node) : nullptr, node.rank, node.num_ranks};
+  }
+
+  template <class FindTargets>
+  __device__ void send_piece(u32 token, u32 piece, FindTargets find_targets) const {
+    if (!kIsPadded || args_.cast == kNoCast) {
+      send_part(context_, token, piece, find_targets);
+    } else if (local_.element != kFloat32 && args_.hidden % 8 == 0) {
+      send_cast(context_, token, piece * args_.work.run, find_targets);
+    } else {
+      send_cast_unaligned(args_, token, piece * args_.work.run, find_targets());
+    }
+  }
+
   // It is even, which tells it from the reference's, and never 0, which means a failed plan.
   __device__ u64 plan_id() const { return 2 * (context_.state.epoch + 1); }
 
@@ -137,22 +196,25 @@ class Dispatch {
   __device__ u32* starts() const { return totals() + local_.experts_per_rank; }
 
   __device__ void write_rank_prefix() const {
-    const u32 rank = context_.node.rank, num_ranks = context_.node.num_ranks, lane = lane_id();
-    if (lane >= num_ranks) return;
+    const u32 rank = context_.node.rank, num_ranks = context_.node.num_ranks;
     *at<u64>(local_.routes.plan_id) = plan_id();
+    all_ranks(context_.node).for_each([&](int peer) {
 #pragma unroll 4
-    for (u32 source = 0, through = 0; source < num_ranks; ++source) {
-      through += __ldcg(counts_from(context_, source, rank) + lane);
-      at<u32>(local_.routes.rank_prefix)[source * num_ranks + lane] = through;
-      if (lane == rank) at<u32>(local_.summary.rank_sums)[source] = through;
-    }
+      for (u32 source = 0, through = 0; source < num_ranks; ++source) {
+        through += __ldcg(counts_from(context_, source, rank) + peer);
+        at<u32>(local_.routes.rank_prefix)[source * num_ranks + peer] = through;
+        if (!kHasNetwork && peer == rank) at<u32>(local_.summary.rank_sums)[source] = through;
+      }
+    });
+    if (kHasNetwork) __syncwarp(), write_rank_sums(group(), local_, true);
   }
 
   // One piece of compact row `row`, which is token `index` of those from `source`.
   __device__ void deliver(u32 row, u32 source, u32 index, u32 piece) const {
     const u32 rank = context_.node.rank,
               token = __ldcg(tokens_from(context_, source, rank) + index);
-    const u64 staged = context_.staged_row(source, rank, token);
+    const u32 entry = is_remote(context_.node, source) ? index : token;
+    const u64 staged = context_.staged_row(source, rank, entry);
     const bool is_part = piece + 1 < args_.work.pieces.value;
     const bool is_staged = source != rank || args_.work.stages_own_rows;
     const RowPart part(args_, is_staged ? staged : row_in(local_.given[kRows], token), piece);
@@ -163,8 +225,9 @@ class Dispatch {
 #pragma unroll 1
     for (u32 k = lane_id(); k - lane_id() < local_.topk; k += 32) {
       const u32 slot = token * local_.topk + k;
-      const SentSlot sent =
-          k < local_.topk ? slots_from(context_, source, rank)[slot] : SentSlot{~0u};
+      const SentSlot sent = k < local_.topk
+                                ? slots_from(context_, source, rank)[entry * local_.topk + k]
+                                : SentSlot{~0u};
       const u32 expert = sent.expert - rank * local_.experts_per_rank;
       i32 place = expert < local_.experts_per_rank ? i32(expert) : -1;
       if (is_by_expert() && place >= 0) {
@@ -181,8 +244,8 @@ class Dispatch {
       const u64 earlier_columns = u64{expert} * local_.scales_pitch * (local_.num_scales - 1);
       scales.store({lanes, target + kIsPadded * earlier_columns});
       if (kIsPadded && place >= 0) {
-        at<Route>(args_.plan.routes)[u64{source} * context_.max_slots() + sent.route] = {slot,
-                                                                                         target};
+        Route* const routes = at<Route>(args_.plan.routes) + u64{source} * context_.max_slots();
+        if (!kHasNetwork || sent.route != kNoSlot) routes[sent.route] = {slot, target};
         at<u32>(args_.plan.source_tokens)[place] = token;
         if (source == rank) at<u32>(args_.plan.own_rows)[slot] = place;
       } else if (!kIsPadded && k < local_.topk) {
@@ -195,13 +258,14 @@ class Dispatch {
 
   __device__ u64 row_in(u64 tensor, u32 row) const { return tensor + u64{row} * local_.row_bytes; }
 
-  __device__ void write_padded_summary(i32 num_rows, bool has_arrived) const {
+  __device__ void write_padded_summary(const PerRank<i32>& num_rows, bool has_arrived) const {
     const u32 num_local = local_.experts_per_rank, num_ranks = context_.node.num_ranks;
-    if (warp_id() == 0 && is_peer_lane(context_.node)) {
-      at<i32>(args_.plan.num_routes)[lane_id()] =
-          num_rows > 0
-              ? __ldcg(slot_counts_from(context_, lane_id(), context_.node.rank) + num_local)
-              : num_rows;
+    if (warp_id() == 0) {
+      all_ranks(context_.node).for_each([&](int peer) {
+        const u32* const totals = slot_counts_from(context_, peer, context_.node.rank) + num_local;
+        at<i32>(args_.plan.num_routes)[peer] = num_rows[peer] > 0 ? __ldcg(totals) : num_rows[peer];
+        if (kHasNetwork) at<u32>(args_.plan.return_starts)[peer] = __ldcg(totals + 1);
+      });
       *at<u64>(args_.plan.plan_id) = has_arrived ? plan_id() : 0;
     }
 #pragma unroll 1

@@ -1,4 +1,4 @@
-// What a low-latency call's plan and rows look like, on one node or several.
+// What a low-latency call's plan and rows look like.
 #pragma once
 
 #include "../common/copy.cuh"

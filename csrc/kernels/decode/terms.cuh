@@ -2,6 +2,7 @@
 #pragma once
 
 #include "../common/sum.cuh"
+#include "../sync/peers.cuh"
 
 namespace deep_ep_fast {
 
@@ -9,11 +10,11 @@ namespace deep_ep_fast {
 struct alignas(16) Term {
   u64 row;  // 0 for none.
   float weight;
-  u32 owner_bit;  // The bit of the expert's rank.
+  u32 owner;  // The expert's rank.
 
   // From byte `begin` on, unless its rank is not among the `owners`.
-  __device__ Term from(u32 owners, u32 begin) const {
-    return owner_bit & owners ? Term{row + begin, weight, owner_bit} : Term{};
+  __device__ Term from(const RankSet& owners, u32 begin) const {
+    return row != 0 && owners.has(owner) ? Term{row + begin, weight, owner} : Term{};
   }
 };
 
@@ -42,6 +43,36 @@ __device__ inline void sum_terms(const ElasticArgs& args, Term low, Term high,
     const auto term_of = [=](u32) { return WeightedRow{low.row, low.weight}; };
     sum_units<BFloat16, uint4, kIsWeighted, true>(32, term_of, target, bytes);
   }
+}
+
+// As `sum_terms`, but each node's terms are first added and rounded, as a gateway does in
+// throughput mode. Their sum takes the place of the last.
+__device__ __noinline__ void sum_by_node(const Node& node, const ElasticArgs& args, Term term,
+                                         SumTarget target, u32 bytes) {
+  const u32 mates =
+      __match_any_sync(kAllLanes, term.row != 0 ? topology_of(node).node[term.owner] : -1);
+  const u32 lasts = ballot(term.row != 0 && mates >> lane_id() == 1);
+  const auto sum = [&](auto element, auto unit) {
+    using Sum = Accumulator<decltype(element), decltype(unit)>;
+#pragma unroll 1
+    for (u32 base = 0; base < bytes; base += 32 * sizeof(unit)) {
+      // Lanes past the end repeat the last unit, since all must take part in the shuffles.
+      const u32 wanted = base + lane_id() * sizeof(unit),
+                offset = min(wanted, bytes - u32{sizeof(unit)});
+      Sum total(target, offset);
+      for (u32 left = lasts; left != 0; left &= left - 1) {
+        Sum of_node({}, 0);
+        const LaneRows rows{from_lane(mates, lowest_lane(left)), term.row};
+        rows.for_each([&](u64 row) { of_node.add(__ldcs(at<decltype(unit)>(row + offset))); });
+        total.add(of_node.rounded());
+      }
+      if (wanted < bytes) total.store(target, offset);
+    }
+  };
+  with_element(args.element, [&](auto element) {
+    args.row_bytes % 16 == 0 ? sum(element, uint4{})
+                             : sum(element, typename decltype(element)::Bits{});
+  });
 }
 
 }  // namespace deep_ep_fast

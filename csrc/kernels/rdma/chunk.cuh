@@ -2,14 +2,31 @@
 // it through one stage. The stages that scatter and gather share are here.
 //
 // Each link has a ring, and chunk n uses ring slot n % slots. Every flag of that slot is set to
-// `flag()`, which rises with the step and the chunk, so no flag is ever cleared.
+// `flag()`, which rises with the chunk and with the *step*, so no flag is ever cleared. The ranks
+// agree on each call's step in its handshake: it is above any that one of them has used.
+//
+// Every signal of a call is awaited in that call, so none can land after the next call's.
 #pragma once
 
+#include "../../rdma.h"
 #include "../common/sum.cuh"
+#include "../sync/handshake.cuh"
 #include "../throughput/rows.cuh"
-#include "wait.cuh"
 
-namespace deep_ep_fast::rdma {
+namespace deep_ep_fast {
+
+constexpr int kNobody = -1;
+
+__device__ inline u64 round_up(u64 value, u64 multiple) {
+  return (value + multiple - 1) / multiple * multiple;
+}
+
+__device__ inline ChunkFlags& flags_of(const Node& node) {
+  return *at<ChunkFlags>(address_of(node.region) + node.staging_offset);
+}
+
+// The handshake has ended, and has advanced the epoch.
+__device__ inline u64 epoch_of_move(const Node& node) { return node.region->control.epoch - 2; }
 
 // How many of a share's rows lie in `range`, so that no peer's handle can lead outside it.
 __device__ inline u32 rows_within(RowRange range, Share share) {
@@ -21,15 +38,15 @@ __device__ inline u32 bits_below(u32 bits, u32 position) {
 }
 
 struct Chunk {
-  const Net& net;
+  const Node& node;
   const MoveArgs& args;
   const ChunkLayout& layout;
   const u64 step;
   // `slot` is the chunk's ring slot, and `order` places its waits among the call's.
   const u32 number, slot, order;
 
-  __device__ Chunk(const Net& net, const RdmaMoveArgs& given, u64 step, u32 number, u32 order)
-      : net(net),
+  __device__ Chunk(const Node& node, const RdmaMoveArgs& given, u64 step, u32 number, u32 order)
+      : node(node),
         args(given.move),
         layout(given.chunks),
         step(step),
@@ -37,17 +54,17 @@ struct Chunk {
         slot(number % layout.slots),
         order(order) {}
 
-  __device__ bool exists_for(int source) const {
-    return number * layout.tokens < net.control.num_tokens[source];
+  __device__ bool exists_for(int source, u32 ahead = 0) const {
+    return (number + ahead) * layout.tokens < flags_of(node).num_tokens[source];
   }
 
   __device__ u32 first_token() const { return number * layout.tokens; }
   __device__ u64 flag() const { return step << kChunkBits | (number + 1); }
   __device__ u32 cell(int link) const { return link * layout.slots + slot; }
 
-  __device__ u64 staging() const { return net.rdma.window.own + net.rdma.staging_offset; }
-  __device__ u64 send_buffer(int node) const {
-    return staging() + cell(node) * layout.send_buffer_bytes;
+  __device__ u64 staging() const { return address_of(&flags_of(node) + 1); }
+  __device__ u64 send_buffer(int node_idx) const {
+    return staging() + cell(node_idx) * layout.send_buffer_bytes;
   }
 
   __device__ u64 recv_buffer(int channel) const {
@@ -61,11 +78,29 @@ struct Chunk {
     return offset;
   }
 
+  // Until each lane's `peer`, if it names one, has set that lane's flag to at least `target`.
   __device__ bool await(int peer, u64* watched, u64 target) const {
-    const bool is_signalled =
-        await_flags(net, args.call, {kRings, step, order}, peer, watched, target);
+    const bool crosses_nodes = any_lane(peer != kNobody && is_remote(node, peer));
+    const WaitInfo info{kRings, epoch_of_move(node), args.call.timeout_ns, order};
+    const bool is_signalled = wait_for(node, args.call, info, [&](u64) {
+      if (peer != kNobody && load_acquire(watched) >= target) peer = kNobody;
+      return (peer == kNobody ? RankSet{} : RankSet::only(peer)).of_any_lane();
+    });
+    if (is_signalled && crosses_nodes) acquire_puts(node);
     fence_bulk_global();
     return is_signalled;
+  }
+
+  // Sets that rank's flag, after all that the warp has written. A remote rank gets those bytes
+  // first.
+  __device__ void signal(int peer, u64* watched, u64 target = 0, u64 source = 0,
+                         u64 bytes = 0) const {
+    __syncwarp();
+    if (is_remote(node, peer)) {
+      put<transport::kWarp>(node, peer, target, source, bytes, {watched, flag()});
+    } else if (lane_id() == 0) {
+      store_release(on_peer(node, peer, watched), flag());
+    }
   }
 
   __device__ bool await_one(int peer, u64* watched, u64 target) const {
@@ -78,15 +113,15 @@ struct Chunk {
   }
 
   // Writes which of our tokens each rank of `node` gets. Returns a bit for each that any does.
-  __device__ u32 write_manifest(int node, u64 message) const {
-    const int first = net.topology.first_member[node],
-              size = net.topology.first_member[node + 1] - first;
+  __device__ u32 write_manifest(int node_idx, u64 message) const {
+    const int first = topology_of(node).first_member[node_idx],
+              size = topology_of(node).first_member[node_idx + 1] - first;
     const u32 token = first_token() + lane_id();
     const bool exists = lane_id() < layout.tokens && token < args.num_tokens;
     u32 theirs = 0, place = 0;  // Lane m keeps them for the node's m-th rank.
     for (int member = 0; member < size; ++member) {
-      const i32* entry = at<i32>(args.send_index) + net.topology.members[first + member];
-      const i32 index = exists ? __ldg(entry + token * net.num_ranks) : -1;
+      const i32* entry = at<i32>(args.send_index) + topology_of(node).members[first + member];
+      const i32 index = exists ? __ldg(entry + token * node.num_ranks) : -1;
       const u32 senders = ballot(index >= 0), lowest = from_lane(index, lowest_lane(senders) & 31);
       if (lane_id() == member) theirs = senders, place = lowest;
     }
@@ -102,26 +137,27 @@ struct Chunk {
   }
 
   // Where to write the message for our gateway at `node`. On our own node, we are that gateway.
-  __device__ u64 message_for(int node) const {
-    return node == net.topology.node[net.rank] ? recv_buffer(0) : send_buffer(node);
+  __device__ u64 message_for(int node_idx) const {
+    return node_idx == topology_of(node).node[node.rank] ? recv_buffer(0) : send_buffer(node_idx);
   }
 
-  __device__ void send_to(int node, u64 bytes) const {
-    const int gateway = net.topology.own_gateway[node], channel = net.topology.own_channel[node];
-    net.post(gateway, recv_buffer(channel), send_buffer(node), bytes);
-    net.release(gateway != net.rank);
-    if (lane_id() == 0) net.signal(gateway, &net.control.chunk_arrived[cell(channel)], flag());
+  __device__ void send_to(int node_idx, u64 bytes) const {
+    const int gateway = topology_of(node).own_gateway[node_idx],
+              channel = topology_of(node).own_channel[node_idx];
+    signal(gateway, &flags_of(node).chunk_arrived[cell(channel)], recv_buffer(channel),
+           send_buffer(node_idx), bytes);
   }
 
-  __device__ u32 manifest_bytes(int node) const {
-    const int size = net.topology.first_member[node + 1] - net.topology.first_member[node];
+  __device__ u32 manifest_bytes(int node_idx) const {
+    const int size =
+        topology_of(node).first_member[node_idx + 1] - topology_of(node).first_member[node_idx];
     return round_up(sizeof(u32) + size * sizeof(Share), 16);
   }
 
   // Lane m gets the share of NVLink peer m.
   __device__ Share shares_at(int channel) const {
     const Share* share = &at<Manifest>(recv_buffer(channel))->shares[lane_id()];
-    if (lane_id() >= net.rdma.num_nvl_peers) return {};
+    if (lane_id() >= node.num_nvl_peers) return {};
     return {__ldcg(&share->rows), __ldcg(&share->first)};
   }
 
@@ -131,13 +167,13 @@ struct Chunk {
 
   // The gateway waits for a chunk, and tells each of its NVLink peers what the chunk holds for it.
   __device__ bool relay(int channel) const {
-    const int source = net.topology.channel_sources[channel];
+    const int source = topology_of(node).channel_sources[channel];
     if (!exists_for(source)) return true;
-    if (!await_one(source, &net.control.chunk_arrived[cell(channel)], flag())) return false;
+    if (!await_one(source, &flags_of(node).chunk_arrived[cell(channel)], flag())) return false;
     const Share share = shares_at(channel);
-    if (lane_id() < net.rdma.num_nvl_peers) {
-      const u64 ours = address_of(&net.control.notices[cell(source)]);
-      Notice* notice = at<Notice>(net.on_nvl_peer(net.rdma.window, lane_id(), ours));
+    if (lane_id() < node.num_nvl_peers) {
+      Notice* notice =
+          on_peer(node, nvl_peer_at(node, lane_id()), &flags_of(node).notices[cell(source)]);
       notice->share = share, notice->num_rows = rows_at(channel);
       store_release(&notice->flag, flag());
     }
@@ -146,9 +182,8 @@ struct Chunk {
   }
 
   __device__ bool await_notice(int source, Share& share, u32& num_rows) const {
-    Notice* notice = &net.control.notices[cell(source)];
-    if (!await_one(net.nvl_peer_rank(net.topology.gateway[source]), &notice->flag, flag()))
-      return false;
+    Notice* notice = &flags_of(node).notices[cell(source)];
+    if (!await_one(topology_of(node).gateway[source], &notice->flag, flag())) return false;
     num_rows = __ldcg(&notice->num_rows);
     share = {__ldcg(&notice->share.rows), __ldcg(&notice->share.first)};
     share.rows &= u32((1ull << num_rows) - 1);
@@ -157,29 +192,26 @@ struct Chunk {
 
   // Where a source's chunk lies on its gateway to our node.
   __device__ u64 recv_buffer_of(int source) const {
-    return net.on_nvl_peer(net.rdma.window, net.topology.gateway[source],
-                           recv_buffer(net.topology.channel[source]));
+    const TopologyTable& topology = topology_of(node);
+    return address_of(
+        on_peer(node, topology.gateway[source], at<char>(recv_buffer(topology.channel[source]))));
   }
 
   // Tells the gateway that this rank has read or written its rows of the chunk.
   __device__ void signal_served(int source) const {
     await_stores();
-    net.release(false);
-    u64* served =
-        &net.control.served[cell(net.topology.channel[source])][net.topology.nvl_peer[net.rank]];
-    if (lane_id() == 0) net.signal(net.nvl_peer_rank(net.topology.gateway[source]), served, flag());
+    signal(topology_of(node).gateway[source],
+           &flags_of(node).served[cell(topology_of(node).channel[source])][node.local_rank]);
   }
 
   __device__ bool await_nvl_peers(int channel) const {
-    const int nvl_peer =
-        lane_id() < net.rdma.num_nvl_peers ? net.nvl_peer_rank(lane_id()) : kNobody;
-    return await(nvl_peer, &net.control.served[cell(channel)][lane_id()], flag());
+    const int nvl_peer = lane_id() < node.num_nvl_peers ? nvl_peer_at(node, lane_id()) : kNobody;
+    return await(nvl_peer, &flags_of(node).served[cell(channel)][lane_id()], flag());
   }
 
-  // Tells the source that the gateway has finished with the chunk.
-  __device__ void signal_done(int channel) const {
-    u64* chunk_done = &net.control.chunk_done[cell(net.topology.node[net.rank])];
-    if (lane_id() == 0) net.signal(net.topology.channel_sources[channel], chunk_done, flag());
+  // The gateway sets this on the source once it has finished with the chunk.
+  __device__ u64* done_flag() const {
+    return &flags_of(node).chunk_done[cell(topology_of(node).node[node.rank])];
   }
 };
 
@@ -193,4 +225,4 @@ __device__ inline void copy_small(u64 source, u64 target, u32 bytes) {
   if (bytes != 0) copy_plain<2>(source, lane_id() == 0 ? target : 0, bytes);
 }
 
-}  // namespace deep_ep_fast::rdma
+}  // namespace deep_ep_fast

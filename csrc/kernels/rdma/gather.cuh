@@ -15,32 +15,33 @@
 
 #include "move.cuh"
 
-namespace deep_ep_fast::rdma {
+namespace deep_ep_fast {
 
 template <class Element>
 struct Gather {
   enum Stage { kAsk, kRelay, kGive, kSum, kFinish, kStages };
   static constexpr int kNodesAtOnce = 32;
 
-  static __device__ u32 items(const Net& net, int stage) {
-    if (stage == kAsk) return net.rdma.num_nodes;
-    if (stage == kGive) return net.num_ranks;
-    return stage == kFinish ? 1 : net.rdma.num_channels;
+  static __device__ u32 items(const Node& node, int stage) {
+    if (stage == kAsk) return node.num_nodes;
+    if (stage == kGive) return node.num_ranks;
+    return stage == kFinish ? 1 : node.num_channels;
   }
 
   static __device__ bool run(const Chunk& chunk, int stage, int link, WarpBuffer& buffer) {
-    const Net& net = chunk.net;
+    const Node& node = chunk.node;
     if (stage == kAsk)
-      return ask(chunk, (net.topology.node[net.rank] + 1 + link) % net.rdma.num_nodes);
+      return ask(chunk, (topology_of(node).node[node.rank] + 1 + link) % node.num_nodes);
     if (stage == kRelay) return chunk.relay(link);
-    if (stage == kGive) return give(chunk, (net.rank + link) % net.num_ranks, buffer);
+    if (stage == kGive) return give(chunk, (node.rank + link) % node.num_ranks, buffer);
     return stage == kSum ? sum_node(chunk, link, buffer) : finish(chunk, buffer);
   }
 
  private:
   // Where a node's sums arrive at the source.
-  static __device__ u64 sums_from(const Chunk& chunk, int node) {
-    return chunk.staging() + chunk.layout.sums_offset + chunk.cell(node) * chunk.layout.rows_bytes;
+  static __device__ u64 sums_from(const Chunk& chunk, int node_idx) {
+    return chunk.staging() + chunk.layout.sums_offset +
+           chunk.cell(node_idx) * chunk.layout.rows_bytes;
   }
 
   static __device__ u64 rows_offset(const Chunk& chunk, int nvl_peer) {
@@ -52,15 +53,15 @@ struct Gather {
   }
 
   // Once we have summed the ring slot's previous chunk, every node has finished with that slot.
-  static __device__ bool ask(const Chunk& chunk, int node) {
-    const Net& net = chunk.net;
-    if (!chunk.exists_for(net.rank)) return true;
-    if (!chunk.await_slot(net.rank, &net.control.summed[chunk.slot])) return false;
-    const u32 tokens = chunk.write_manifest(node, chunk.message_for(node));
-    if (lane_id() == 0) net.control.chunk_tokens[chunk.cell(node)] = tokens;
+  static __device__ bool ask(const Chunk& chunk, int node_idx) {
+    const Node& node = chunk.node;
+    if (!chunk.exists_for(node.rank)) return true;
+    if (!chunk.await_slot(node.rank, &flags_of(node).summed[chunk.slot])) return false;
+    const u32 tokens = chunk.write_manifest(node_idx, chunk.message_for(node_idx));
+    if (lane_id() == 0) flags_of(node).chunk_tokens[chunk.cell(node_idx)] = tokens;
     const u32 order_bytes =
-        chunk.args.in_topk_order ? write_reduction_order(chunk, node, tokens) : 0;
-    chunk.send_to(node, chunk.manifest_bytes(node) + order_bytes);
+        chunk.args.in_topk_order ? write_reduction_order(chunk, node_idx, tokens) : 0;
+    chunk.send_to(node_idx, chunk.manifest_bytes(node_idx) + order_bytes);
     return true;
   }
 
@@ -72,17 +73,19 @@ struct Gather {
   }
 
   // Lane t writes the reduction order of token t. Returns the bytes written by all lanes.
-  static __device__ u32 write_reduction_order(const Chunk& chunk, int node, u32 tokens) {
-    const Net& net = chunk.net;
-    const u32 size = net.topology.first_member[node + 1] - net.topology.first_member[node];
+  static __device__ u32 write_reduction_order(const Chunk& chunk, int node_idx, u32 tokens) {
+    const Node& node = chunk.node;
+    const u32 size =
+        topology_of(node).first_member[node_idx + 1] - topology_of(node).first_member[node_idx];
     if (tokens >> lane_id() & 1) {
-      signed char* order = at<signed char>(chunk.message_for(node) + chunk.manifest_bytes(node)) +
-                           bits_below(tokens, lane_id()) * size;
+      signed char* order =
+          at<signed char>(chunk.message_for(node_idx) + chunk.manifest_bytes(node_idx)) +
+          bits_below(tokens, lane_id()) * size;
       u32 length = 0;
       for (u32 i = 0; i < chunk.args.order_width && length < size; ++i) {
         const u32 rank = in_order(chunk.args, 0, chunk.first_token() + lane_id(), i);
-        if (rank < net.num_ranks && net.topology.node[rank] == node) {
-          order[length++] = net.topology.local[rank];
+        if (rank < node.num_ranks && topology_of(node).node[rank] == node_idx) {
+          order[length++] = topology_of(node).local[rank];
         }
       }
       for (; length < size; ++length) order[length] = kNobody;
@@ -92,16 +95,16 @@ struct Gather {
   }
 
   static __device__ bool give(const Chunk& chunk, int source, WarpBuffer& buffer) {
-    const Net& net = chunk.net;
+    const Node& node = chunk.node;
     const MoveArgs& args = chunk.args;
     if (!chunk.exists_for(source)) return true;
     Share share;
     u32 num_rows;
     if (!chunk.await_notice(source, share, num_rows)) return false;
-    const int nvl_peer = net.topology.nvl_peer[net.rank];
+    const int nvl_peer = node.local_rank;
     // The gateway reads its own rows where they lie.
-    if (net.topology.gateway[source] != nvl_peer) {
-      const RowRange ours(net, args.rank_prefix, source);
+    if (topology_of(node).gateway[source] != node.rank) {
+      const RowRange ours(node, args.rank_prefix, source);
       const u32 count = rows_within(ours, share), first = ours.first + share.first;
       const u64 rows = chunk.recv_buffer_of(source) + rows_offset(chunk, nvl_peer);
       copy_to(buffer, own_row(args, kRows, first), Reuse::kNever, rows,
@@ -127,22 +130,24 @@ struct Gather {
   }
 
   static __device__ bool sum_node(const Chunk& chunk, int channel, WarpBuffer& buffer) {
-    const Net& net = chunk.net;
+    const Node& node = chunk.node;
     const MoveArgs& args = chunk.args;
-    const int source = net.topology.channel_sources[channel], node = net.topology.node[net.rank];
+    const int source = topology_of(node).channel_sources[channel],
+              node_idx = topology_of(node).node[node.rank];
     if (!chunk.exists_for(source)) return true;
     if (!chunk.await_nvl_peers(channel)) return false;
     const Share share = chunk.shares_at(channel);
-    const RowRange ours(net, args.rank_prefix, source);
-    const bool is_ours = lane_id() == net.topology.nvl_peer[net.rank];
+    const RowRange ours(node, args.rank_prefix, source);
+    const bool is_ours = lane_id() == node.local_rank;
     const u32 num_rows = chunk.rows_at(channel),
               count = is_ours ? rows_within(ours, share) : kMaxChunkTokens;
     const u64 given = chunk.recv_buffer(channel) + rows_offset(chunk, lane_id());
     const u64 send_buffer = chunk.recv_buffer(channel) + kRequestBytes,
-              target = sums_from(chunk, node);
-    const u64 sums = source == net.rank ? target : send_buffer;
-    const u32 num_nvl_peers = net.rdma.num_nvl_peers;
-    const auto* order = at<signed char>(chunk.recv_buffer(channel) + chunk.manifest_bytes(node));
+              target = sums_from(chunk, node_idx);
+    const u64 sums = source == node.rank ? target : send_buffer;
+    const u32 num_nvl_peers = node.num_nvl_peers;
+    const auto* order =
+        at<signed char>(chunk.recv_buffer(channel) + chunk.manifest_bytes(node_idx));
     for (u32 row = 0; row < num_rows; ++row) {
       const u32 index = bits_below(share.rows, row);
       const auto term = [&](int field) -> u64 {
@@ -158,32 +163,31 @@ struct Gather {
              {sums + chunk.offset_of(kRows, num_rows, row), {}},
              sums + chunk.offset_of(kWeights, num_rows, row));
     }
-    net.post(source, target, send_buffer, chunk.offset_of(kNumFields, num_rows));
-    net.release(source != net.rank && num_rows != 0);
-    chunk.signal_done(channel);
+    chunk.signal(source, chunk.done_flag(), target, send_buffer,
+                 chunk.offset_of(kNumFields, num_rows));
     return true;
   }
 
   static __device__ bool finish(const Chunk& chunk, WarpBuffer& buffer) {
-    const Net& net = chunk.net;
+    const Node& node = chunk.node;
     const MoveArgs& args = chunk.args;
-    const int num_nodes = net.rdma.num_nodes;
-    if (!chunk.exists_for(net.rank)) return true;
-    for (int node = lane_id(); node - lane_id() < num_nodes; node += 32) {
-      const int gateway = node < num_nodes ? net.topology.own_gateway[node] : kNobody;
-      u64* chunk_done = &net.control.chunk_done[chunk.cell(min(node, num_nodes - 1))];
+    const int num_nodes = node.num_nodes;
+    if (!chunk.exists_for(node.rank)) return true;
+    for (int node_idx = lane_id(); node_idx - lane_id() < num_nodes; node_idx += 32) {
+      const int gateway = node_idx < num_nodes ? topology_of(node).own_gateway[node_idx] : kNobody;
+      u64* chunk_done = &flags_of(node).chunk_done[chunk.cell(min(node_idx, num_nodes - 1))];
       if (!chunk.await(gateway, chunk_done, chunk.flag())) return false;
     }
     const u32 num_tokens = min(chunk.layout.tokens, args.num_tokens - chunk.first_token());
     for (u32 token = 0; token < num_tokens; ++token) {
       const auto term = [&](int field, u32 position) -> u64 {
-        const u32 node = args.in_topk_order
-                             ? in_order(args, 1, chunk.first_token() + token, position)
-                             : position;
+        const u32 node_idx = args.in_topk_order
+                                 ? in_order(args, 1, chunk.first_token() + token, position)
+                                 : position;
         const u32 tokens =
-            node < num_nodes ? __ldcg(&net.control.chunk_tokens[chunk.cell(node)]) : 0;
+            node_idx < num_nodes ? __ldcg(&flags_of(node).chunk_tokens[chunk.cell(node_idx)]) : 0;
         if (!(tokens >> token & 1)) return 0;
-        return sums_from(chunk, node) +
+        return sums_from(chunk, node_idx) +
                chunk.offset_of(field, __popc(tokens), bits_below(tokens, token));
       };
       const auto part_of = [&](u64 tensor, int field) -> u64 {
@@ -204,10 +208,9 @@ struct Gather {
             args.field_bytes[kWeights]);
       }
     }
-    net.release(false);
-    if (lane_id() == 0) store_release(&net.control.summed[chunk.slot], chunk.flag());
+    chunk.signal(node.rank, &flags_of(node).summed[chunk.slot]);
     return true;
   }
 };
 
-}  // namespace deep_ep_fast::rdma
+}  // namespace deep_ep_fast

@@ -12,38 +12,38 @@
 
 #include "move.cuh"
 
-namespace deep_ep_fast::rdma {
+namespace deep_ep_fast {
 
 struct Scatter {
   enum Stage { kPack, kRelay, kTake, kFree, kStages };
 
-  static __device__ u32 items(const Net& net, int stage) {
-    if (stage == kPack) return net.rdma.num_nodes;
-    return stage == kTake ? net.num_ranks : net.rdma.num_channels;
+  static __device__ u32 items(const Node& node, int stage) {
+    if (stage == kPack) return node.num_nodes;
+    return stage == kTake ? node.num_ranks : node.num_channels;
   }
 
   // Each rank begins with another peer, so that they do not all use the same one at once.
   static __device__ bool run(const Chunk& chunk, int stage, int link, WarpBuffer& buffer) {
-    const Net& net = chunk.net;
+    const Node& node = chunk.node;
     if (stage == kPack) {
-      return pack(chunk, (net.topology.node[net.rank] + 1 + link) % net.rdma.num_nodes, buffer);
+      return pack(chunk, (topology_of(node).node[node.rank] + 1 + link) % node.num_nodes, buffer);
     }
-    if (stage == kTake) return take(chunk, (net.rank + link) % net.num_ranks, buffer);
+    if (stage == kTake) return take(chunk, (node.rank + link) % node.num_ranks, buffer);
     return stage == kRelay ? chunk.relay(link) : free(chunk, link);
   }
 
  private:
-  static __device__ bool pack(const Chunk& chunk, int node, WarpBuffer& buffer) {
-    const Net& net = chunk.net;
+  static __device__ bool pack(const Chunk& chunk, int node_idx, WarpBuffer& buffer) {
+    const Node& node = chunk.node;
     const MoveArgs& args = chunk.args;
-    if (!chunk.exists_for(net.rank)) return true;
+    if (!chunk.exists_for(node.rank)) return true;
     // `chunk_done` also shows that the last put from this send buffer has read its source.
-    if (!chunk.await_slot(net.topology.own_gateway[node],
-                          &net.control.chunk_done[chunk.cell(node)])) {
+    if (!chunk.await_slot(topology_of(node).own_gateway[node_idx],
+                          &flags_of(node).chunk_done[chunk.cell(node_idx)])) {
       return false;
     }
-    const u64 message = chunk.message_for(node), rows = message + kManifestBytes;
-    const u32 tokens = chunk.write_manifest(node, message), num_rows = __popc(tokens);
+    const u64 message = chunk.message_for(node_idx), rows = message + kManifestBytes;
+    const u32 tokens = chunk.write_manifest(node_idx, message), num_rows = __popc(tokens);
     // Consecutive tokens are copied together.
     for (u32 left = tokens, row = 0; left != 0;) {
       const u32 first = lowest_lane(left), length = __ffsll(~(u64{left} >> first)) - 1;
@@ -60,8 +60,8 @@ struct Scatter {
       row += length, left &= ~u32((1ull << (first + length)) - 1);
     }
     await_stores();
-    chunk.send_to(node, num_rows == 0 ? chunk.manifest_bytes(node)
-                                      : kManifestBytes + chunk.offset_of(kNumFields, num_rows));
+    chunk.send_to(node_idx, num_rows == 0 ? chunk.manifest_bytes(node_idx)
+                                          : kManifestBytes + chunk.offset_of(kNumFields, num_rows));
     return true;
   }
 
@@ -71,7 +71,7 @@ struct Scatter {
     Share share;
     u32 num_rows;
     if (!chunk.await_notice(source, share, num_rows)) return false;
-    const RowRange ours(chunk.net, args.rank_prefix, source);
+    const RowRange ours(chunk.node, args.rank_prefix, source);
     const u32 count = rows_within(ours, share);
     const u64 rows = chunk.recv_buffer_of(source) + kManifestBytes;
     const auto from = [&](int field, u32 row) {
@@ -94,7 +94,7 @@ struct Scatter {
       bool is_ours = true;
       if (has_ids) {
         const i32 expert = __ldcg(at<i32>(from(kIds, row)) + (is_wide ? 2 * slot : slot));
-        const i32 local = expert - chunk.net.rank * args.experts_per_rank;
+        const i32 local = expert - chunk.node.rank * args.experts_per_rank;
         is_ours = local >= 0 && local < args.experts_per_rank;
         if (is_wide) at<i64>(to(kIds, index))[slot] = is_ours ? local : -1;
         if (!is_wide) at<i32>(to(kIds, index))[slot] = is_ours ? local : -1;
@@ -107,14 +107,15 @@ struct Scatter {
     return true;
   }
 
-  // `chunk_done` needs no fence here, since it announces no data. Nor can the flag's next value
-  // overtake it: the source sends the ring slot's next chunk only after it has seen this one.
+  // The flag's next value cannot overtake this one: the source sends the ring slot's next chunk
+  // only after it has seen it. If there is no such chunk, the next handshake frees the slot.
   static __device__ bool free(const Chunk& chunk, int channel) {
-    if (!chunk.exists_for(chunk.net.topology.channel_sources[channel])) return true;
+    const int source = topology_of(chunk.node).channel_sources[channel];
+    if (!chunk.exists_for(source, chunk.layout.slots)) return true;
     if (!chunk.await_nvl_peers(channel)) return false;
-    chunk.signal_done(channel);
+    chunk.signal(source, chunk.done_flag());
     return true;
   }
 };
 
-}  // namespace deep_ep_fast::rdma
+}  // namespace deep_ep_fast

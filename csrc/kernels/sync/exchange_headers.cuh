@@ -13,16 +13,16 @@ __device__ inline void exchange_headers(const Node& node, const HeaderArgs& args
   auto handshake = Handshake::without_masked_ranks(node, args.call, args.call.masks);
   if (args.error_code == kLeaving) give_up(node, kInterrupted, 0);
   if (has_failed(node)) return handshake.conclude(Status::kFailed, false);
-  if (handshake.is_member) {
-    char* reason = region_of(node, lane_id())->control.reasons[handshake.bank()][node.rank];
+  handshake.members.for_each([&](int peer) {
+    char* const reason = handshake.body_for<char>(peer);
 #pragma unroll 1
     for (int i = 0; i < kReasonBytes; ++i) reason[i] = args.reason[i];
-  }
+  });
   Header header{};
   header.plan_id = args.plan_id;
   header.error_code = args.error_code;
   header.details[0] = args.error_class;
-  handshake.publish(header);
+  handshake.publish(header, kReasonBytes);
   if (args.call.masks) handshake.await_or_mask_members();
   const Status status = handshake.await_headers(args.plan_id);
   if (status == Status::kAgreed && args.plan_id != 0) handshake.report_headers_and_reasons();

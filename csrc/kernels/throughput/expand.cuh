@@ -10,20 +10,6 @@
 
 namespace deep_ep_fast {
 
-__device__ inline void write_rank_sums(const Group& group, const ElasticArgs& args,
-                                       bool has_arrived) {
-  const bool is_by_node = args.heeds_nodes && group.topology != nullptr;
-  for (u32 last = lane_id(); last < args.num_rank_sums; last += 32) {
-    u32 total = is_by_node ? 0 : rows_through(group, args, last);
-    for (u32 source = 0, before = 0; is_by_node && source < group.num_ranks; ++source) {
-      const u32 through = rows_through(group, args, source);
-      if (group.topology->local[source] <= last) total += through - before;
-      before = through;
-    }
-    at<u32>(args.summary.rank_sums)[last] = has_arrived ? total : 0;
-  }
-}
-
 // Calls `visit(row, k)` in some thread of the block, for each top-k slot of these rows.
 template <class Visit>
 __device__ inline void for_each_slot(const ElasticArgs& args, u32 begin, u32 end, Visit visit) {

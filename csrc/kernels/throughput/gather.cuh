@@ -3,7 +3,7 @@
 //
 // A row in a peer's arena is read in place, once that peer's header has arrived. Any other row
 // comes through a ring in our staging: the warp waits for the peer to fill the ring slot, and then
-// adds the bytes that it has read to the peer's `token_progress`, which frees the slot.
+// adds the bytes that it has read to the peer's `token_bytes`, which frees the slot.
 //
 // With kExpanded, this rank's rows are expanded. It sums each token's into the ring, so peers see
 // the same compact rows either way. K is then at most 32, so that lane k can handle top-k slot k.
@@ -21,53 +21,88 @@ struct Gather {
   static __device__ void work(const Handshake& handshake, const MoveArgs& args, WarpBuffer& buffer,
                               Signaller&) {
     const Node& node = handshake.node;
-    const Link link = token_link<kDirection>(handshake, args);
-    Control* const theirs = link.is_ring() ? &region_of(node, lane_id())->control : nullptr;
+    const auto links =
+        PerRank<Link>::of([&](int peer) { return token_link<kDirection>(handshake, args, peer); });
+    const RankSet in_rings =
+        handshake.members.where([&](int peer) { return links[peer].is_ring(); });
+    const auto controls = PerRank<Control*>::of([&](int peer) {
+      return links[peer].is_ring() ? &region_of(node, peer)->control : nullptr;
+    });
     const u32 row_bytes = args.field_bytes[kRows];
     const u32 num_parts = (row_bytes + args.part_bytes - 1) / args.part_bytes;
     const u32 first_own_row = handshake.header_of(node.rank).first_row;
 
-    for (TokenQueue queue(node, args, link, num_parts); queue.advance();) {
-      const bool was_sent = queue.index != TokenQueue::kNotSent;
-      const bool is_staged = was_sent && link.is_ring();
-      const u32 position = link.position(queue.index), ring_slot = position / args.ring_slot_rows;
+    for (TokenQueue queue(node, args, links, num_parts); queue.advance();) {
+      const RankSet senders = handshake.members.where(
+          [&](int peer) { return queue.index[peer] != TokenQueue::kNotSent; });
+      const RankSet staged = senders & in_rings;
+      const auto positions =
+          PerRank<u32>::of([&](int peer) { return links[peer].position(queue.index[peer]); });
+      const auto ring_slot = [&](int peer) { return positions[peer] / args.ring_slot_rows; };
+      const auto rows_of = [&](Field field, u32 offset) {
+        return PerRank<u64>::of([&](int peer) {
+          return senders.has(peer) ? links[peer].address(args, field, positions[peer]) + offset : 0;
+        });
+      };
       u64 own_term = 0;
-      if (kExpanded && from_lane(was_sent, node.rank)) {
-        own_term = term_of(args, first_own_row + from_lane(position, node.rank));
-      }
-      if (any_lane(is_staged)) {
-        const u32* filled = &handshake.control.stream_progress[lane_id()][ring_slot];
-        const u32 fills = is_staged ? link.lap(queue.index) + 1 : 0;
-        const auto awaited = [&] { return ballot(is_staged && !has_reached(filled, fills)); };
-        if (!handshake.wait(kRings, awaited)) return;
+      if (kExpanded && senders.has(node.rank))
+        own_term = term_of(args, first_own_row + positions.get(node.rank));
+      if (staged.any()) {
+        const auto laps = PerRank<u32>::of([&](int peer) {
+          return staged.has(peer) ? links[peer].lap(queue.index[peer]) + 1 : 0;
+        });
+        const auto is_empty = [&](int peer) {
+          return !has_reached(&handshake.control.rings.stream_laps[peer][ring_slot(peer)],
+                              laps[peer]);
+        };
+        if (!await_peers(handshake, kRings, [&] { return staged.where(is_empty); })) return;
         fence_bulk_global();
       }
 
+      // Whose row is that term of the token's sum, or -1. Only a wide node has more terms than
+      // lanes.
+      const auto rank_at = [&](u32 term) -> int {
+        if (!kIsWideNode || (args.in_topk_order && term < 32)) return queue.term_rank;
+        if (!args.in_topk_order) return senders.at(term);
+        return term < args.order_width ? at<i32>(args.orders)[queue.token * args.order_width + term]
+                                       : -1;
+      };
+      const u32 num_terms = kIsWideNode ? senders.size() : 32;
       if (const u32 bytes = args.field_bytes[kWeights]; bytes != 0 && queue.part == 0) {
-        const SumTarget target{args.tokens[kWeights] + u64{queue.token} * bytes, {}};
-        const u64 weights = was_sent ? link.address(args, kWeights, position) : 0;
-        sum_plain<Float32, u32>(in_reduction_order(weights, queue.term_rank), target, bytes);
+        const PerRank<u64> weights = rows_of(kWeights, 0);
+        sum_units<Float32, u32>(
+            max(num_terms, 32), [&](u32 term) { return weights.get(rank_at(term)); },
+            {args.tokens[kWeights] + u64{queue.token} * bytes, {}}, bytes);
       }
 
       const u32 begin = queue.part * args.part_bytes;
       const u32 bytes = min(args.part_bytes, row_bytes - begin);
       const SumTarget whole{args.tokens[kRows], {args.biases[0], args.biases[1]}};
-      const u64 offset = u64{queue.token} * row_bytes + begin;
-      const SumTarget target = whole + offset;
-      u64 source = was_sent ? link.address(args, kRows, position) + begin : 0;
+      const SumTarget target = whole + (u64{queue.token} * row_bytes + begin);
+      PerRank<u64> sources = rows_of(kRows, begin);
       if constexpr (kExpanded) {
         const u64 own = own_sum(buffer, own_term != 0 ? own_term + begin : 0, target.result, bytes);
-        if (lane_id() == node.rank) source = own;
-        const bool is_whole = own == target.result && __popc(ballot(source != 0)) == 1;
+        if (lane_id() == node.rank % 32) sources[node.rank] = own;
+        const bool is_whole = own == target.result && senders.size() == 1;
         if (is_whole && (args.biases[0] | args.biases[1]) == 0) continue;
       }
-      const bool reads_ring = from_lane(is_staged, queue.term_rank & 31);
-      sum_rows<Element, true>(buffer, in_reduction_order(source, queue.term_rank),
-                              reads_ring ? Reuse::kLikely : Reuse::kNever, target, bytes);
+      if (num_terms > 32) {
+        sum_many<Element>(
+            num_terms, [&](u32 term) { return sources.get(rank_at(term)); }, target, bytes,
+            row_bytes);
+      } else {
+        const int rank = rank_at(lane_id());
+        sum_rows<Element, true>(buffer, sources.get(rank),
+                                staged.has(max(rank, 0)) ? Reuse::kLikely : Reuse::kNever, target,
+                                bytes);
+      }
 
       // This frees the ring slot with no fence; links.cuh says why that is safe.
       __syncwarp();
-      if (is_staged) add_relaxed(&theirs->token_progress[node.rank][ring_slot], bytes);
+      staged.for_each([&](int peer) {
+        add_progress(node, *controls[peer], peer, &RingProgress::token_bytes, ring_slot(peer),
+                     bytes);
+      });
     }
   }
 

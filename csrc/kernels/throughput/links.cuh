@@ -6,7 +6,7 @@
 //
 // A ring lies in the staging of the rank that reads it, and is divided into ring slots. For each
 // slot, the tokens' rank adds the row bytes that it has written or read to the other's
-// `token_progress`. The rows' rank adds 1 to the other's `stream_progress` each time it has emptied
+// `token_bytes`. The rows' rank adds 1 to the other's `stream_laps` each time it has emptied
 // or filled the slot.
 //
 // A signal that frees a slot is relaxed, and PTX's memory model does not order it after our reads.
@@ -22,7 +22,42 @@ namespace deep_ep_fast {
 
 enum class Direction { kScatter, kGather };
 
-// One lane's view of the rows that it shares with its peer, either in place or in a ring.
+// By a whole warp. `awaited()` returns the ranks that are still missing.
+template <class Awaited>
+__device__ inline bool await_peers(const Handshake& handshake, Phase phase, Awaited awaited) {
+  return wait_for(handshake.node, handshake.call,
+                  {phase, handshake.epoch, handshake.call.timeout_ns},
+                  [&](u64) { return awaited(); });
+}
+
+// The lanes for which it holds, as the ranks of that word.
+__device__ inline RankSet lanes_in_word(int word, bool holds) {
+  const u32 lanes = ballot(holds);
+  return RankSet::of_words([=](int other) { return kRankWords == 1 || other == word ? lanes : 0; });
+}
+
+// Counters wrap, but never run half their range ahead of their reader.
+__device__ inline bool has_reached(const u32* counter, u32 target) {
+  return static_cast<i32>(load_acquire(counter) - target) >= 0;
+}
+
+// By one lane: adds to our counter of a ring slot in `theirs`, which is that peer's.
+template <class Counters>
+__device__ inline void add_progress(const Node& node, Control& theirs, int peer,
+                                    Counters RingProgress::* counters, u32 ring_slot, u32 amount) {
+  u32* const counter = &(theirs.rings.*counters)[node.rank][ring_slot];
+  if (kPeerAtomics) return add_relaxed(counter, amount);
+  // Another warp's older sum may land after ours. That warp then finds ours, and stores it again.
+  u32* const sum = &(node.region->control.own_rings.*counters)[peer][ring_slot];
+  for (u32 seen = atomicAdd(sum, amount) + amount, stored = seen - 1; stored != seen;) {
+    fence_system();  // Passes on the rows that the other warps have counted.
+    store_relaxed(counter, stored = seen);
+    fence_sequential();
+    seen = load_relaxed(sum);
+  }
+}
+
+// The rows that this rank shares with one peer, either in place or in a ring.
 struct Link {
   u64 fields[kNumFields] = {};
   u32 num_rows = 0;
@@ -45,7 +80,7 @@ __device__ inline Link ring_link(const Handshake& handshake, const MoveArgs& arg
   Link link;
   link.num_rows = num_rows;
   link.ring_rows = handshake.header_of(reader).ring_slots * args.ring_slot_rows;
-  u64 address = reinterpret_cast<u64>(region_of(node, reader) + 1);
+  u64 address = address_of(region_of(node, reader)) + node.staging_offset;
   address += writer * node.staging_bytes_per_peer;
   for (int field = 0; field < kNumFields; ++field) {
     link.fields[field] = address;
@@ -54,12 +89,11 @@ __device__ inline Link ring_link(const Handshake& handshake, const MoveArgs& arg
   return link;
 }
 
-// Where this rank's tokens lie on the lane's peer.
+// Where this rank's tokens lie on a peer.
 template <Direction kDirection>
-__device__ inline Link token_link(const Handshake& handshake, const MoveArgs& args) {
+__device__ inline Link token_link(const Handshake& handshake, const MoveArgs& args, int peer) {
   const Node& node = handshake.node;
-  const int peer = lane_id();
-  if (!is_peer_lane(node)) return {};
+  if (peer >= node.num_ranks) return {};
   const Header& header = handshake.header_of(peer);
   if (peer != node.rank && !header.in_arena) {
     return kDirection == Direction::kScatter
@@ -86,12 +120,13 @@ class TokenQueue {
  public:
   static constexpr u32 kNotSent = 0xffffffffu;
   u32 token, part;
-  u32 index;      // The token's index among those that the lane's peer gets, or kNotSent.
-  i32 term_rank;  // The rank whose row is the lane's term of the token's sum, or -1.
-  u32 first_row;  // In a scatter to expanded rows: the token's first on the lane's peer.
+  PerRank<u32> index;      // The token's index among those that the peer gets, or kNotSent.
+  PerRank<u32> first_row;  // In a scatter to expanded rows: the token's first on the peer.
+  i32 term_rank;           // Of a sum in top-k order: whose row is the lane's term, or -1.
 
-  __device__ TokenQueue(const Node& node, const MoveArgs& args, const Link& link, u32 num_parts)
-      : node_(node), args_(args), link_(link), num_parts_(num_parts) {
+  __device__ TokenQueue(const Node& node, const MoveArgs& args, const PerRank<Link>& links,
+                        u32 num_parts)
+      : node_(node), args_(args), links_(links), num_parts_(num_parts) {
     draw();
     look_ahead();
   }
@@ -101,7 +136,9 @@ class TokenQueue {
     part = next_ticket_ % num_parts_;
     if (token >= args_.num_tokens) return false;
     // The peer's own count bounds the index, so no handle can lead outside its tensors.
-    index = next_index_ < link_.num_rows ? next_index_ : kNotSent;
+    index = PerRank<u32>::of([&](int peer) {
+      return next_index_[peer] < links_[peer].num_rows ? next_index_[peer] : kNotSent;
+    });
     term_rank = next_term_rank_, first_row = next_first_row_;
     look_ahead();
     return true;
@@ -110,9 +147,10 @@ class TokenQueue {
  private:
   const Node& node_;
   const MoveArgs& args_;
-  const Link& link_;
+  const PerRank<Link>& links_;
   const u32 num_parts_;
-  u32 drawn_ = 0, next_ticket_, next_index_, next_first_row_;
+  u32 drawn_ = 0, next_ticket_;
+  PerRank<u32> next_index_, next_first_row_;
   i32 next_term_rank_;
 
   __device__ void draw() {
@@ -122,11 +160,13 @@ class TokenQueue {
   __device__ void look_ahead() {
     next_ticket_ = from_lane(drawn_, 0);
     const u32 next_token = next_ticket_ / num_parts_;
-    next_index_ = next_first_row_ = kNotSent;
-    if (next_token < args_.num_tokens && is_peer_lane(node_)) {
-      const u32 entry = next_token * node_.num_ranks + lane_id();
-      next_index_ = __ldg(at<u32>(args_.send_index) + entry);
-      if (args_.send_rows != 0) next_first_row_ = __ldg(at<u32>(args_.send_rows) + entry);
+    for (int word = 0; word < kRankWords; ++word) {
+      const int peer = 32 * word + lane_id();
+      next_index_[peer] = next_first_row_[peer] = kNotSent;
+      if (next_token >= args_.num_tokens || peer >= node_.num_ranks) continue;
+      const u32 entry = next_token * node_.num_ranks + peer;
+      next_index_[peer] = __ldg(at<u32>(args_.send_index) + entry);
+      if (args_.send_rows != 0) next_first_row_[peer] = __ldg(at<u32>(args_.send_rows) + entry);
     }
     next_term_rank_ = args_.in_topk_order ? -1 : lane_id();
     if (args_.in_topk_order && next_token < args_.num_tokens && lane_id() < args_.order_width) {

@@ -18,12 +18,6 @@ __device__ inline u32 grid_warps() { return gridDim.x * kElasticWarps; }
 // moment, so blocks could disagree about a call that has succeeded, and nobody would tell the host.
 __device__ inline bool have_rows_arrived(const Group& group) { return *group.outcome == kMoved; }
 
-// The rows that ranks 0..source have sent us.
-__device__ inline u32 rows_through(const Group& group, const ElasticArgs& args, u32 source) {
-  return min(at<u32>(args.routes.rank_prefix)[source * group.num_ranks + group.rank],
-             args.num_compact);
-}
-
 __device__ inline u32 rows_received(const Group& group, const ElasticArgs& args) {
   return rows_through(group, args, group.num_ranks - 1);
 }

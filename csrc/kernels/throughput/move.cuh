@@ -18,18 +18,23 @@ constexpr int kMaxMoveThreads = (kMaxWorkerWarps + 1) * 32;
 __device__ inline Status open_move(const Handshake& handshake, const MoveArgs& args) {
   const Node& node = handshake.node;
   const u32 arrival = lane_id() == 0 ? draw_ticket(&handshake.control.blocks_started) : 0;
-  const RowRange range(node, args.rank_prefix, is_peer_lane(node) ? lane_id() : 0);
+  const auto ranges = PerRank<RowRange>::of(
+      [&](int peer) { return RowRange(node, args.rank_prefix, peer < node.num_ranks ? peer : 0); });
   Header header{};
   header.plan_id = *at<u64>(args.plan_id);
-  const bool is_bad = !range.fits(args.num_rows) || (args.in_topk_order && header.plan_id == 0);
-  header.error_code = any_lane(is_bad) ? kBadPlan : kNoError;
-  header.first_row = range.first, header.num_rows = range.count;
+  const bool is_bad =
+      all_ranks(node).where([&](int peer) { return !ranges[peer].fits(args.num_rows); }).any() ||
+      (args.in_topk_order && header.plan_id == 0);
+  header.error_code = is_bad ? kBadPlan : kNoError;
   header.ring_slots = args.ring_slots;
   header.in_arena = args.in_arena, header.num_expanded = args.num_expanded;
   for (int field = 0; field < kNumFields; ++field) header.fields[field] = args.locations[field];
   if (has_failed(node)) return Status::kFailed;
   const bool is_first = from_lane(arrival, 0) == 0;
-  if (is_first) handshake.publish(header);
+  const auto add_rows = [&](int peer, Header& theirs) {
+    theirs.first_row = ranges[peer].first, theirs.num_rows = ranges[peer].count;
+  };
+  if (is_first) handshake.publish(header, 0, add_rows);
   return handshake.await_headers(header.plan_id, is_first);
 }
 
@@ -37,27 +42,28 @@ __device__ inline Status open_move(const Handshake& handshake, const MoveArgs& a
 __device__ inline bool close_move(const Handshake& handshake) {
   const Node& node = handshake.node;
   if (has_failed(node)) return false;
-  if (is_peer_lane(node)) {
-    store_release(&region_of(node, lane_id())->control.closed[node.rank], handshake.epoch);
-  }
-  const u64* flag = &handshake.control.closed[lane_id()];
+  u64* const closed = handshake.control.closed;
+  handshake.members.for_each(
+      [&](int peer) { store_release(on_peer(node, peer, closed + node.rank), handshake.epoch); });
   const auto awaited = [&] {
-    return ballot(is_peer_lane(node) && load_acquire(flag) != handshake.epoch);
+    return handshake.members.where(
+        [&](int peer) { return load_acquire(closed + peer) != handshake.epoch; });
   };
   // A peer that gave up may have reused memory that we were still reading. It sets our failure word
   // first, so checking that word after the wait detects this.
-  return handshake.wait(kClosing, awaited) && !has_failed(node);
+  return await_peers(handshake, kClosing, awaited) && !has_failed(node);
 }
 
 template <Direction kDirection>
 __device__ inline void count_move(const Handshake& handshake, const MoveArgs& args) {
   const Node& node = handshake.node;
   count_call(node, args.call);
-  if (!is_peer_lane(node)) return;
-  const u32 num_rows = kDirection == Direction::kScatter
-                           ? handshake.header_of(lane_id()).num_rows
-                           : RowRange(node, args.rank_prefix, lane_id()).count;
-  count_bytes_sent(node, num_rows * bytes_of_all_fields(args));
+  handshake.members.for_each([&](int peer) {
+    const u32 num_rows = kDirection == Direction::kScatter
+                             ? handshake.header_of(peer).num_rows
+                             : RowRange(node, args.rank_prefix, peer).count;
+    count_bytes_sent(node, peer, num_rows * bytes_of_all_fields(args));
+  });
 }
 
 // `Operation` has kDirection, `work` for one warp's tokens, `stream` for a ring slot's rows, and
@@ -80,7 +86,8 @@ __device__ inline void move(const Node& node, const MoveArgs& args) {
 
   const bool agreed = status == Status::kAgreed;
   const bool uses_rings =
-      agreed && any_lane(is_peer_lane(node) && !handshake.header_of(lane_id()).in_arena);
+      agreed &&
+      handshake.members.where([&](int peer) { return !handshake.header_of(peer).in_arena; }).any();
   if (agreed && warp < num_workers) {
     fence_bulk_global();
     if (args.in_arena || stream_rows<Operation>(handshake, args, buffer, signaller)) {
@@ -92,9 +99,10 @@ __device__ inline void move(const Node& node, const MoveArgs& args) {
     signaller.serve([&](int peer, u32 ring_slot) {
       Control& theirs = region_of(node, peer)->control;
       if (Operation::kDirection == Direction::kScatter) {
-        add_relaxed(&theirs.token_progress[node.rank][ring_slot], args.field_bytes[kRows]);
+        add_progress(node, theirs, peer, &RingProgress::token_bytes, ring_slot,
+                     args.field_bytes[kRows]);
       } else {
-        add_relaxed(&theirs.stream_progress[node.rank][ring_slot], 1);
+        add_progress(node, theirs, peer, &RingProgress::stream_laps, ring_slot, 1);
       }
     });
   }
@@ -105,13 +113,14 @@ __device__ inline void move(const Node& node, const MoveArgs& args) {
   if (warp == 0) {
     if (closed) count_move<Operation::kDirection>(handshake, args);
     handshake.conclude(status, closed || !agreed);
-    control.stream_ticket[lane_id()] = control.token_ticket = control.blocks_started = 0;
+    handshake.members.for_each([&](int peer) { control.stream_ticket[peer] = 0; });
+    control.token_ticket = control.blocks_started = 0;
     control.outcome = closed ? kMoved : kNotMoved;
   }
   if (!__syncthreads_or(closed)) return Operation::poison(args);
   for (int i = threadIdx.x; uses_rings && i < node.num_ranks * kMaxRingSlots; i += blockDim.x) {
-    control.token_progress[i / kMaxRingSlots][i % kMaxRingSlots] = 0;
-    control.stream_progress[i / kMaxRingSlots][i % kMaxRingSlots] = 0;
+    control.rings.clear(i / kMaxRingSlots, i % kMaxRingSlots);
+    if (!kPeerAtomics) control.own_rings.clear(i / kMaxRingSlots, i % kMaxRingSlots);
   }
 }
 

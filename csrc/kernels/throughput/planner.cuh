@@ -1,4 +1,4 @@
-// The plan kernel's work on this rank's tokens, on one node or several.
+// The plan kernel's work on this rank's tokens.
 //
 // Each block takes a run of consecutive tokens, twice. The first pass counts each run, and the last
 // block to finish adds the runs up and exchanges the totals. The second pass writes the indices.
@@ -137,18 +137,6 @@ __device__ inline void write_own_tables(const ElasticArgs& args, u32 num_ranks,
     first_rows[i] += starts[args.by_experts_per_rank.remainder(i)];
   }
   __syncthreads();
-}
-
-// `exchange(planner)` is called by one block. It leaves the plan id, which is 0 after a failure.
-template <class Exchange>
-__device__ inline void plan_routes(const PlanArgs& args, const Group& group, u32* blocks_finished,
-                                   Exchange exchange) {
-  if (args.counts) {
-    const Planner planner(args, group);
-    if (planner.count(blocks_finished)) exchange(planner);
-  }
-  __syncthreads();
-  if (args.places) Planner(args, group).place();
 }
 
 }  // namespace deep_ep_fast

@@ -1,6 +1,6 @@
 // The rows' rank's end of the rings: copies ring slots to or from this rank's row tensors, when
 // those are not in the arena. A scatter empties the rings in our staging, and a gather fills the
-// peers'. Either waits on `token_progress`, and then adds to the peer's `stream_progress` (see
+// peers'. Either waits on `token_bytes`, and then adds to the peer's `stream_laps` (see
 // links.cuh).
 //
 // A warp holds one ticket for each peer that it serves, and runs whichever is ready. Every block
@@ -12,11 +12,13 @@
 
 namespace deep_ep_fast {
 
-// Whether this lane's peer is among those that this warp serves.
+// Whether this lane's peer is among those that this warp serves. In a wide node, warps take turns
+// at the words of a rank set, of which there are fewer than `max_warps`.
 __device__ inline bool serves_peer(bool has_rows, u32 max_warps) {
-  const u32 peers = ballot(has_rows);
-  const u32 warp = warp_id(), num_teams = min(max_warps, __popc(peers));
-  if (!has_rows || warp >= max_warps / num_teams * num_teams) return false;
+  const u32 peers = ballot(has_rows), warp = warp_id() / kRankWords;
+  const u32 num_warps = (max_warps + kRankWords - 1 - warp_id() % kRankWords) / kRankWords;
+  const u32 num_teams = min(num_warps, __popc(peers));
+  if (!has_rows || warp >= num_warps / num_teams * num_teams) return false;
   return lanes_below(peers) % num_teams == warp % num_teams;
 }
 
@@ -25,18 +27,19 @@ __device__ inline bool stream_rows(const Handshake& handshake, const MoveArgs& a
                                    WarpBuffer& buffer, Signaller& signaller) {
   constexpr bool kFills = Operation::kDirection == Direction::kGather;
   const Node& node = handshake.node;
-  const int lane = lane_id();
-  const RowRange range(node, args.rank_prefix, is_peer_lane(node) ? lane : 0);
+  const int lane = lane_id(), word = warp_id() % kRankWords, peer = 32 * word + lane;
+  const bool exists = peer < node.num_ranks;
+  const RowRange range(node, args.rank_prefix, exists ? peer : 0);
   Link ring;
   u32 ticket = 0;
-  if (serves_peer(is_peer_lane(node) && lane != node.rank && range.count > 0, args.stream_warps)) {
-    ring = kFills ? ring_link(handshake, args, node.rank, lane, range.count)
-                  : ring_link(handshake, args, lane, node.rank, range.count);
-    ticket = draw_ticket(&handshake.control.stream_ticket[lane]);
+  if (serves_peer(exists && peer != node.rank && range.count > 0, args.stream_warps)) {
+    ring = kFills ? ring_link(handshake, args, node.rank, peer, range.count)
+                  : ring_link(handshake, args, peer, node.rank, range.count);
+    ticket = draw_ticket(&handshake.control.stream_ticket[peer]);
   }
 
   u32 pending_signal = 0;
-  for (int peer = 0;;) {
+  for (int served = 0;;) {  // A lane.
     const u32 index = ticket * args.ring_slot_rows;
     const bool has_work = index < ring.num_rows;
     if (!any_lane(has_work)) break;
@@ -52,27 +55,27 @@ __device__ inline bool stream_rows(const Handshake& handshake, const MoveArgs& a
     u32 ready = 0;
     const auto awaited = [&] {
       ready = ballot(has_work &&
-                     has_reached(&handshake.control.token_progress[lane][ring_slot], target));
+                     has_reached(&handshake.control.rings.token_bytes[peer][ring_slot], target));
       if (ready == 0) signaller.flush(pending_signal);
-      return ready != 0 ? 0 : ballot(has_work);
+      return ready != 0 ? RankSet{} : lanes_in_word(word, has_work);
     };
-    if (!handshake.wait(kRings, awaited)) return false;
+    if (!await_peers(handshake, kRings, awaited)) return false;
     fence_bulk_global();
 
-    const u32 later = ready & ~((2u << peer) - 1);  // Serves the ready peers round-robin.
-    peer = lowest_lane(later != 0 ? later : ready);
-    if (lane == peer) ticket = draw_ticket(&handshake.control.stream_ticket[lane]);
+    const u32 later = ready & ~((2u << served) - 1);  // Serves the ready peers round-robin.
+    served = lowest_lane(later != 0 ? later : ready);
+    if (lane == served) ticket = draw_ticket(&handshake.control.stream_ticket[peer]);
 
     const auto in_tensor = [&](Field field) {
       return args.rows[field] + u64(range.first + index) * args.field_bytes[field];
     };
     const auto source = [&](Field field) {
-      return from_lane(kFills ? in_tensor(field) : ring.address(args, field, position), peer);
+      return from_lane(kFills ? in_tensor(field) : ring.address(args, field, position), served);
     };
     const auto destination = [&](Field field) -> u64 {
-      return lane != peer ? 0 : kFills ? ring.address(args, field, position) : in_tensor(field);
+      return lane != served ? 0 : kFills ? ring.address(args, field, position) : in_tensor(field);
     };
-    const u32 num_rows = from_lane(count, peer);
+    const u32 num_rows = from_lane(count, served);
     const auto copy_small_fields = [&] {
       signaller.flush(pending_signal);
 #pragma unroll
@@ -82,16 +85,17 @@ __device__ inline bool stream_rows(const Handshake& handshake, const MoveArgs& a
       }
       return true;
     };
-    Operation::stream(args, buffer, from_lane(range.first + index, peer), num_rows,
-                      from_lane(ring.address(args, kRows, position), peer), copy_small_fields);
+    Operation::stream(args, buffer, from_lane(range.first + index, served), num_rows,
+                      from_lane(ring.address(args, kRows, position), served), copy_small_fields);
 
     __syncwarp();
-    if (lane != peer) continue;
+    if (lane != served) continue;
     if (kFills) {
       pending_signal = Signaller::encode(peer, ring_slot);
     } else {
       // This frees the ring slot with no fence; links.cuh says why that is safe.
-      add_relaxed(&region_of(node, peer)->control.stream_progress[node.rank][ring_slot], 1);
+      add_progress(node, region_of(node, peer)->control, peer, &RingProgress::stream_laps,
+                   ring_slot, 1);
     }
   }
   signaller.flush(pending_signal);

@@ -10,7 +10,7 @@ from ...cuda import compiler
 from .library import library
 
 
-def cubin_for(architecture: int) -> bytes:
+def cubins_for(architecture: int, num_ranks: int) -> dict[str, bytes]:
     nvshmem = library()
     archive, headers = nvshmem.folder / "lib" / "libnvshmem_device.a", nvshmem.folder / "include"
     if not (archive.is_file() and (headers / "nvshmem.h").is_file()):
@@ -18,10 +18,10 @@ def cubin_for(architecture: int) -> bytes:
             f"the NVSHMEM in {nvshmem.folder} lacks its headers or libnvshmem_device.a. "
             + compiler.how_to_install()
         )
-    transport = compiler.source_folder() / "kernels" / "rdma" / "transport"
-    return compiler.cubin_for(
+    transport = compiler.source_folder() / "kernels" / "transport"
+    return compiler.cubins_for(
         architecture,
-        "rdma",
+        compiler.Variant.between_nodes(num_ranks),
         flags=["-rdc=true", "--maxrregcount=128"],
         includes=[transport, headers, *_cuda_headers()],
         link=partial(_link, architecture, archive),

@@ -20,11 +20,11 @@ from deep_ep_reference import BackendUnavailable, CapacityError, PeerTimeout, St
 from deep_ep_reference.progress import Progress
 from deep_ep_reference.waiting import Overdue, within
 
-from ...cuda import _native, peers
+from ...cuda import _native
+from ...cuda.compiler import Variant
 from ...cuda.launcher import load_kernels
 from ...cuda.stages import COMPILE_SECONDS, Stages
 from ...diagnosis.processes import host_identity
-from ..network import KERNELS
 from . import build, environment
 from .library import library
 
@@ -65,8 +65,8 @@ class NvshmemNetwork:
 
     state = 0
 
-    def __init__(self, stages: Stages, nvl_peers: Sequence[int]) -> None:
-        self._stages, self._nvl_peers, self._store_group = stages, nvl_peers, stages.store_group
+    def __init__(self, stages: Stages) -> None:
+        self._stages, self._store_group = stages, stages.store_group
         self._taken: list[_Allocation] = []
         found = stages.stage("finding NVSHMEM", _describe_process)
         stages.stage("compiling the kernels", self._compile, COMPILE_SECONDS)
@@ -87,17 +87,19 @@ class NvshmemNetwork:
         self._world, _world.why_kept = _world, _NOT_DESTROYED
         _world.users.add(stages.store_group.name)
 
-    def load(self, endpoint: _native.RdmaEndpoint) -> dict[str, _native.Kernel]:
+    def load(self, endpoint: _native.Endpoint) -> dict[str, _native.Kernel]:
         assert _world is not None
         with _lock:
             if not _world.kernels:
-                kernels, module = load_kernels(endpoint, self._cubin, KERNELS)
+                variant = Variant.between_nodes(_world.size)
+                kernels, modules = load_kernels(endpoint, self._cubins, variant)
                 endpoint.never_unload()
-                library().register(module)
+                for program in ("throughput", "decode"):
+                    library().register(modules[program])
                 _world.kernels = kernels
         return _world.kernels
 
-    def allocate(self, num_bytes: int, operation: str, timeout: float) -> _native.Window:
+    def allocate(self, num_bytes: int, operation: str, timeout: float) -> list[int]:
         assert _world is not None
         allocations = _world.allocations
         free = [
@@ -116,19 +118,20 @@ class NvshmemNetwork:
         allocation.is_free = lambda: False
         self._taken.append(allocation)
 
-        window = _native.Window()
-        window.own, ours = allocation.address, self._store_group.rank
-        window.nvl_peers = nvl_peers = [
-            window.own if rank == ours else library().address_on(self.pes[rank], window.own)
-            for rank in self._nvl_peers
-        ]
-        unmapped = self._store_group.gather(operation, not all(nvl_peers), timeout)
+        topology, own = self._stages.topology, allocation.address
+        nvl_peers = topology.nodes[topology.places[topology.rank][0]]
+        addresses = [0] * topology.num_ranks
+        for rank in nvl_peers:
+            is_own = rank == topology.rank
+            addresses[rank] = own if is_own else library().address_on(self.pes[rank], own)
+        is_mapped = all(addresses[rank] for rank in nvl_peers)
+        unmapped = self._store_group.gather(operation, not is_mapped, timeout)
         if any(unmapped):
             raise BackendUnavailable(
                 f"NVSHMEM cannot map all ranks of the node of rank {unmapped.index(True)}. Let "
                 "`node_id` join only ranks of one host whose GPUs have peer access."
             )
-        return window
+        return addresses
 
     def start_afresh(self, store_group: StoreGroup) -> None:
         self._store_group = store_group
@@ -177,15 +180,13 @@ class NvshmemNetwork:
         return "" if all(idle) else f"the GPU of its rank {idle.index(False)} was busy or broken"
 
     def _compile(self) -> None:
-        self._cubin = build.cubin_for(self._stages.architecture)
+        self._cubins = build.cubins_for(self._stages.architecture, self._stages.topology.num_ranks)
 
     def _start_world(self, is_one_host: bool, host_names: Sequence[str]) -> None:
         global _world
         stages, rank, size = self._stages, self._store_group.rank, len(self._store_group.members)
-        link_problem = partial(peers.link_problem, stages.device.index, stages.gpus[rank])
-        can_map = stages.stage(
-            "checking the links", lambda: is_one_host and not any(map(link_problem, stages.gpus))
-        )
+        # Without a network, NVSHMEM signals with atomics on the peers' memory.
+        can_map = stages.stage("checking the links", lambda: is_one_host and stages.has_atomics())
 
         def check() -> dict[str, str]:
             environment.check_hosts(host_names)

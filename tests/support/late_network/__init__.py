@@ -15,36 +15,39 @@ import torch
 
 import deep_ep_fast as ep
 from deep_ep_fast import Config, EventHandle, EventOverlap  # noqa: F401
-from deep_ep_fast.cuda import _native, compiler, peers
+from deep_ep_fast.cuda import _native, compiler, peers, startup
 from deep_ep_fast.cuda.launcher import load_kernels
 from deep_ep_fast.cuda.stages import COMPILE_SECONDS
-from deep_ep_fast.rdma import startup
-from deep_ep_fast.rdma.network import KERNELS
 
 FAULTS = {  # A file, and what is replaced in it.
-    "no fence": ("net.cuh", "if (crosses_nodes && lane_id() == 0) transport::fence(rdma);", ""),
+    "a header that counts as the whole call": (
+        "decode/exchange.cuh",
+        "kWholeCall - operation.num_puts(peer)",
+        "kWholeCall",
+    ),
     "a send buffer used again too early": (
-        "chunk.cuh",
-        "staging() + cell(node) * layout.send_buffer_bytes",
-        "staging() + (cell(node) - slot) * layout.send_buffer_bytes",
+        "rdma/chunk.cuh",
+        "staging() + cell(node_idx) * layout.send_buffer_bytes",
+        "staging() + (cell(node_idx) - slot) * layout.send_buffer_bytes",
     ),
 }
 PAYLOAD_WORD = 0x3F5A3F5A
-COUNTERS = ("is_cut", "puts", "sets", "bytes", "payload_bytes", "refused", "tail", "head")
+COUNTERS = ("is_cut", "puts", "signals", "bytes", "payload_bytes", "refused", "tail", "head")
 
-_MAX_PES, _MAX_WINDOWS, _LINK_WORDS = 64, 64, 16 + 8192 * 8
+_MAX_PES, _MAX_WINDOWS, _LINK_WORDS = 80, 64, 16 + 8192 * 8
 
 
-def cubin_for(architecture, fault=None):
+def cubins_for(architecture, num_ranks, fault=None):
     with planted(*FAULTS[fault]) if fault else nullcontext():
-        return compiler.cubin_for(architecture, "rdma", includes=[Path(__file__).parent])
+        variant = compiler.Variant.between_nodes(num_ranks)
+        return compiler.cubins_for(architecture, variant, includes=[Path(__file__).parent])
 
 
 @contextmanager
 def planted(name, right, wrong):
     with tempfile.TemporaryDirectory() as folder:
         copy = shutil.copytree(compiler.source_folder(), Path(folder, "csrc"))
-        file = copy / "kernels" / "rdma" / name
+        file = copy / "kernels" / name
         assert file.read_text().count(right) == 1
         file.write_text(file.read_text().replace(right, wrong))
         with mock.patch.object(compiler, "source_folder", return_value=copy):
@@ -54,12 +57,8 @@ def planted(name, right, wrong):
 class LateNetwork:
     """Implements `Network`."""
 
-    def __init__(self, stages, geometry):
-        self._stages, self._store_group, self._nvl_peers = (
-            stages,
-            stages.store_group,
-            geometry.nvl_peers,
-        )
+    def __init__(self, stages):
+        self._stages, self._store_group = stages, stages.store_group
         device, self._size = stages.device, stages.topology.num_ranks
         self.pes = list(range(self._size))
         stages.stage("compiling the kernels", self._compile, COMPILE_SECONDS)
@@ -67,33 +66,29 @@ class LateNetwork:
         self._memory = _native.Endpoint(
             device.index, 0, 1, stages.raw_stream, _native.Arena(device.index, 0)
         )
-        num_words = 2 + _MAX_PES + _MAX_WINDOWS * (1 + _MAX_PES)
+        num_words = 1 + _MAX_PES + _MAX_WINDOWS * (1 + _MAX_PES)
         self.state, self._num_windows = self._memory.add_recv_buffer(8 * num_words)[0], 0
         self._state_words = words_at(self.state, num_words, device).zero_()
         torch.cuda.synchronize()
         links = self._share(8 * self._size * _LINK_WORDS, "start-up", stages.timeout)
-        self._write(2, links)
+        self._write(1, links)
         words = words_at(links[self._store_group.rank], self._size * _LINK_WORDS, device)
         self._links = words.view(self._size, _LINK_WORDS).zero_()
         torch.cuda.synchronize()
 
     def load(self, endpoint):
-        return load_kernels(endpoint, self._cubin, KERNELS)[0]
+        return load_kernels(endpoint, self._cubins, compiler.Variant.between_nodes(self._size))[0]
 
     def allocate(self, num_bytes, operation, timeout):
-        bases, window = self._share(num_bytes, operation, timeout), _native.Window()
+        bases, topology = self._share(num_bytes, operation, timeout), self._stages.topology
         assert self._num_windows < _MAX_WINDOWS
-        self._write(2 + _MAX_PES + self._num_windows * (1 + _MAX_PES), [num_bytes, *bases])
+        self._write(1 + _MAX_PES + self._num_windows * (1 + _MAX_PES), [num_bytes, *bases])
         self._num_windows += 1
-        self._write(1, [self._num_windows])
-        window.own, window.nvl_peers = (
-            bases[self._store_group.rank],
-            [bases[nvl_peer] for nvl_peer in self._nvl_peers],
-        )
-        return window
+        self._write(0, [self._num_windows])
+        own_node = topology.nodes[topology.places[topology.rank][0]]
+        return [base * (rank in own_node) for rank, base in enumerate(bases)]
 
     def start_afresh(self, store_group):
-        """What is still queued stays so, and may land after the recovery."""
         self._store_group = store_group
 
     def release(self, has_ended):
@@ -108,7 +103,8 @@ class LateNetwork:
         torch.cuda.synchronize()
 
     def _compile(self):
-        self._cubin = cubin_for(self._stages.architecture, os.environ.get("LATE_NETWORK_FAULT"))
+        fault = os.environ.get("LATE_NETWORK_FAULT")
+        self._cubins = cubins_for(self._stages.architecture, self._size, fault)
 
     def _share(self, num_bytes, operation, timeout):
         own, handle = self._memory.add_recv_buffer(num_bytes)

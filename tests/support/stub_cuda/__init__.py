@@ -31,7 +31,18 @@ _HERE, _empty_on_cpu = Path(__file__).parent, torch._C._dynamo.guards._empty_str
 _FENCE = b"\xa5" * 64  # It follows each tensor, and no kernel may write there.
 
 
-def build(folder, programs=(*compiler.PROGRAMS, "rdma")):
+VARIANTS = (
+    compiler.ONE_NODE,
+    compiler.Variant(peer_atomics=False),
+    compiler.Variant.between_nodes(2),
+)
+
+
+def _library(folder, program, variant=compiler.ONE_NODE):
+    return "".join([f"{folder}/{program}", *variant.flags()])
+
+
+def build(folder, variants=VARIANTS):
     """Returns the variables that a process needs for `install`."""
     csrc = shutil.copytree(compiler.source_folder(), folder / "csrc", dirs_exist_ok=True)
     shutil.copy(_HERE / "ptx.cuh", csrc / "kernels" / "common")
@@ -41,9 +52,20 @@ def build(folder, programs=(*compiler.PROGRAMS, "rdma")):
     driver = [_HERE / "driver.cpp", _HERE / "warps.cpp", "-O2", "-Wl,-soname,libcuda.so.1"]
     options = ["-Og", "-ffp-contract=off", "-fwrapv", "-include", _HERE / "kernels.h", "-xc++"]
     options += [f"-I{csrc / 'kernels'}", f"-I{Path(late_network.__file__).parent}"]
+    programs = [
+        ("local", compiler.ONE_NODE),
+        *itertools.product(("decode", "throughput"), variants),
+    ]
     commands = [
-        [*compile_, *options, csrc / "kernels" / f"{name}.cu", "-o", folder / name]
-        for name in programs
+        [
+            *compile_,
+            *options,
+            *variant.flags(),
+            csrc / "kernels" / f"{name}.cu",
+            "-o",
+            _library(folder, name, variant),
+        ]
+        for name, variant in programs
     ]
     with ThreadPoolExecutor(2) as threads:
         commands.append([*compile_, *driver, "-ldl", "-o", folder / "libcuda.so.1"])
@@ -89,6 +111,10 @@ class StubGpu:
         self.stream, self.recorded = 0, []  # The current one, and what `record_stream` has got.
         self._events, self.destroy_graphs = [], self._driver.destroy_graphs
         self._pool, self._pool_users, self._cached = None, Counter(), defaultdict(list)
+
+    def variable(self, name):
+        """One that driver.cpp has for the tests."""
+        return ctypes.c_int.in_dll(self._driver, name)
 
     def is_capturing(self):
         return self.capture.value != 0
@@ -218,7 +244,7 @@ def install():
     fakes.start(), bindings.start()
     mock.patch.object(torch.cuda.memory, "CUDAPluggableAllocator").start()
     mock.patch.object(
-        compiler, "cubin_for", lambda _, name, **__: f"{folder}/{name}".encode()
+        compiler, "cubin_for", lambda _, *program, **__: _library(folder, *program).encode()
     ).start()
     mock.patch.multiple(late_network, words_at=_words_at, write_now=torch.Tensor.copy_).start()
     late_network.in_place().start()

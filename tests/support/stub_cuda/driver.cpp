@@ -7,6 +7,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <atomic>
 #include <cstring>
 #include <map>
 #include <mutex>
@@ -18,6 +19,8 @@
 using namespace deep_ep_fast;
 
 namespace {
+
+constexpr int kNotPermitted = 800;
 
 struct Memory {
   int process, descriptor;
@@ -44,6 +47,12 @@ int unmap(u64 address) {
   return munmap(reinterpret_cast<void*>(address), memory.bytes);
 }
 
+int reopen(Memory memory) {
+  const std::string path =
+      "/proc/" + std::to_string(memory.process) + "/fd/" + std::to_string(memory.descriptor);
+  return open(path.c_str(), O_RDWR);
+}
+
 struct Function {
   std::string name;
   stub::Kernel kernel;
@@ -63,6 +72,10 @@ extern "C" {
 // ---- For the tests
 
 int capture = 0;  // The number of the capture that all streams are part of, or 0.
+
+int has_imex = 1, spans_hosts = 0;  // The second makes CUDA IPC fail.
+
+std::atomic<int> num_reserved = 0;  // Ranges of virtual addresses.
 
 const char* take_events() {
   static std::string taken;
@@ -92,7 +105,10 @@ void* claim(void* (*allocate)(size_t, int, void*), size_t bytes) try {
 
 // ---- The driver
 
-int cuGetErrorName() { return 0; }
+int cuGetErrorName(int error, const char** name) {
+  if (error == kNotPermitted) *name = "CUDA_ERROR_NOT_PERMITTED";
+  return 0;
+}
 int cuDeviceGetCount() { return 0; }
 int cuDeviceGetP2PAttribute() { return 0; }
 int cuDevicePrimaryCtxRetain() { return 0; }
@@ -162,17 +178,53 @@ int cuIpcGetMemHandle(Memory* handle, u64 address) {
   const std::lock_guard lock(mutex);
   return *handle = memories.at(address), 0;
 }
-int cuIpcOpenMemHandle_v2(u64* address, IpcHandle handle, unsigned) {
+int cuIpcOpenMemHandle_v2(u64* address, MemoryHandle::Words handle, unsigned) {
+  if (spans_hosts) return 1;
   Memory memory;
   std::memcpy(&memory, &handle, sizeof(memory));
-  const std::string path =
-      "/proc/" + std::to_string(memory.process) + "/fd/" + std::to_string(memory.descriptor);
-  const int descriptor = open(path.c_str(), O_RDWR);
+  const int descriptor = reopen(memory);
   if (descriptor < 0) return 1;
   *address = map_file(memory, descriptor);
   return close(descriptor);
 }
 int cuIpcCloseMemHandle(u64 address) { return unmap(address); }
+
+// A handle to physical memory is a Memory. Addresses are of no use until their access is set.
+int cuCtxGetDevice(int* device) { return *device = 0, 0; }
+int cuMemCreate(Memory** memory, size_t bytes, const cu::MemoryProperties* properties, u64) {
+  if (properties->handle_kinds == cu::kFabricHandle && !has_imex) return kNotPermitted;
+  *memory = new Memory{getpid(), memfd_create("gpu", 0), bytes};
+  return bytes % (2 << 20) != 0 || ftruncate((*memory)->descriptor, bytes) != 0;
+}
+int cuMemRelease(Memory* memory) {
+  if (memory->process != getpid()) close(memory->descriptor);  // Ours goes with its mapping.
+  return delete memory, 0;
+}
+int cuMemExportToShareableHandle(void* handle, Memory* memory, int kind, u64) {
+  if (kind == cu::kFabricHandle) return *static_cast<Memory*>(handle) = *memory, 0;
+  return *static_cast<int*>(handle) = dup(memory->descriptor), 0;
+}
+int cuMemImportFromShareableHandle(Memory** memory, void* handle, int kind) {
+  const int descriptor =
+      kind == cu::kFabricHandle ? reopen(*static_cast<Memory*>(handle)) : dup(long(handle));
+  *memory = new Memory{0, descriptor, u64(lseek(descriptor, 0, SEEK_END))};
+  return descriptor < 0 || (spans_hosts && kind != cu::kFabricHandle);
+}
+int cuMemAddressReserve(void** address, size_t bytes, size_t, u64, u64) {
+  ++num_reserved;
+  return *address = mmap(0, bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0), 0;
+}
+int cuMemMap(void* address, size_t bytes, size_t, Memory* memory, u64) {
+  const std::lock_guard lock(mutex);
+  memories[u64(address)] = *memory;
+  return bytes != memory->bytes ||
+         mmap(address, bytes, PROT_NONE, MAP_SHARED | MAP_FIXED, memory->descriptor, 0) != address;
+}
+int cuMemSetAccess(void* address, size_t bytes, const cu::MemoryAccess*, size_t) {
+  return mprotect(address, bytes, PROT_READ | PROT_WRITE);
+}
+int cuMemUnmap(void* address, size_t bytes) { return mprotect(address, bytes, PROT_NONE); }
+int cuMemAddressFree(u64 address, size_t) { return --num_reserved, unmap(address); }
 
 int cuLaunchKernelEx(const cu::LaunchConfig* config, Function* function, void** arguments, void**) {
   stub::run(function->kernel, arguments, config->grid[0], config->block[0], config->shared_bytes);
