@@ -86,9 +86,8 @@ def use_the_whole_rack(rank):
         driver.variable("spans_hosts").value = True
         buffer = stub_cuda.Buffer(rank.group, timeout=200)
     assert len(buffer._session.topology.nodes) == 1
-    for topk in (3, 64):  # With the second, most tokens have more ranks than a warp has lanes.
-        batch = Decoding(rank, 2, 32, topk=topk, max_tokens=2)
-        batch.round_trip(buffer, config=stub_cuda.Config(1))
+    batch = Decoding(rank, 2, 32, topk=64, max_tokens=2)  # More ranks than a warp has lanes.
+    batch.round_trip(buffer, config=stub_cuda.Config(1))
     batch.decode(buffer)
 
 

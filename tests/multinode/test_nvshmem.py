@@ -26,12 +26,18 @@ from faults import in_own_group
 from support import Batch, assert_same, logged, new_buffer, raises_promptly
 
 
-@pytest.mark.busy
-def test_the_kernels_link_with_nvshmem(tmp_path, monkeypatch):
-    monkeypatch.setenv("DEEP_EP_FAST_CACHE_DIR", str(tmp_path))
+def link_unoptimized(_rank):
+    """That is much faster, and needs the same symbols. The flag lasts as long as the process."""
+    compiler._FLAGS += ("--Ofast-compile=max",)
     for program, cubin in build.cubins_for(100, 72).items():
         names = compiler.Variant.between_nodes(72).kernels(program)
         assert all(f".text.deep_ep_{name}\0".encode() in cubin for name in names)
+
+
+@pytest.mark.busy
+def test_the_kernels_link_with_nvshmem(tmp_path):
+    with RankPool(1, environment={"DEEP_EP_FAST_CACHE_DIR": str(tmp_path)}) as pool:
+        pool.run(link_unoptimized, timeout=300)
 
 
 def test_a_failure_to_link_is_explained(tmp_path, monkeypatch):
