@@ -1,6 +1,5 @@
 #include "memory.h"
 
-#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <cerrno>
@@ -11,6 +10,9 @@ namespace deep_ep_fast {
 namespace {
 
 using cu::driver;
+
+// The same on x86-64 and Arm. Headers from before Linux 5.6 lack them, and must still build this.
+constexpr long kPidfdOpen = 434, kPidfdGetfd = 438;
 
 // What a handle that is a descriptor holds.
 struct Descriptor {
@@ -49,8 +51,8 @@ Mapping map_and_release(cu::PhysicalMemory memory, u64 bytes) {
 }
 
 int copy_of(Descriptor theirs) {
-  const int process = syscall(SYS_pidfd_open, theirs.process, 0);
-  const int ours = process < 0 ? -1 : syscall(SYS_pidfd_getfd, process, theirs.number, 0);
+  const int process = syscall(kPidfdOpen, theirs.process, 0);
+  const int ours = process < 0 ? -1 : syscall(kPidfdGetfd, process, theirs.number, 0);
   const std::string cause = std::strerror(errno);
   close(process);
   if (ours < 0)
