@@ -56,7 +56,7 @@ class RecvBuffers:
         if found := self.find(needed, masked, isolates):
             return found
         if torch_calls.is_capturing():
-            hint = hint_for(wanted, self._topology.num_ranks)
+            hint = hint_for(wanted, self._topology.num_ranks, isolates)
             reserve = (
                 ", or build the group's first Buffer with low_latency_mode=True and a "
                 f"num_rdma_bytes of {hint}"

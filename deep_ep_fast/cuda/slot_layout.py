@@ -100,15 +100,19 @@ def size_hint(shape: ExpertShape) -> int:
     return hint_for(round_trip_bytes(shape, torch.bfloat16.itemsize, sharing), shape.num_ranks)
 
 
-def hint_for(room: int, num_ranks: int) -> int:
-    return _native.RECV_SLOTS * round_up(room, SLOT_GRAIN) + _other_bytes(num_ranks)
+def hint_for(room: int, num_ranks: int, isolates: bool = False) -> int:
+    slot_bytes = round_up(room, SLOT_GRAIN) * _rooms_per_hint(num_ranks, isolates)
+    return _native.RECV_SLOTS * slot_bytes + _other_bytes(num_ranks)
 
 
 def room_within(hint: int, num_ranks: int, isolates: bool) -> int:
     slot_bytes = max(hint - _other_bytes(num_ranks), 0) // _native.RECV_SLOTS
-    # Most of a slot between nodes is its send buffers, and a source's place is as large as one.
-    places = most_remote_ranks(_usual_topology(num_ranks)) if isolates else 1
-    return slot_bytes // max(places, 1)
+    return slot_bytes // _rooms_per_hint(num_ranks, isolates)
+
+
+def _rooms_per_hint(num_ranks: int, isolates: bool) -> int:
+    """Most of a slot between nodes is its send buffers, and a source's place is as large as one."""
+    return max(most_remote_ranks(_usual_topology(num_ranks)) * isolates, 1)
 
 
 def _combine_offsets(shape: ExpertShape) -> list[int]:

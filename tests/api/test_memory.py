@@ -10,7 +10,7 @@ from torch.utils import checkpoint
 
 import deep_ep_fast as ep
 from decoding import Decoding, captured
-from deep_ep_fast.cuda import _native
+from deep_ep_fast.cuda import _native, slot_layout
 from faults import eventually
 from support import (
     Batch,
@@ -345,6 +345,13 @@ def test_the_size_hint_does_not_grow_with_the_experts():  # vllm#57894
             }
         assert max(hints) - min(hints) <= 2 * MIB
         assert max(hints) < most * MIB
+
+
+@pytest.mark.parametrize("isolates", [False, True])
+@pytest.mark.parametrize("num_ranks", [4, 32])
+def test_the_hint_that_an_error_advises_reserves_enough(num_ranks, isolates):
+    hint = slot_layout.hint_for(3 * MIB, num_ranks, isolates)
+    assert slot_layout.room_within(hint, num_ranks, isolates) == 3 * MIB
 
 
 def test_four_nodes_need_less_than_deepep():
