@@ -1,5 +1,7 @@
 """DeepEP's API for mixture-of-experts dispatch and combine: fast, exact, and it never hangs."""
 
+from importlib import metadata
+
 import torch
 
 from deep_ep_reference import (
@@ -13,23 +15,39 @@ from deep_ep_reference import (
 )
 
 from .alias import install_alias
+from .api.base import BufferBase
 from .api.buffer import Buffer
 from .api.config import Config
 from .api.elastic import ElasticBuffer
 from .api.elastic_handle import EPHandle
+from .api.ep_buffer import EPBuffer
 from .api.events import EventHandle, EventOverlap
+from .api.facts import (
+    destroy_all_managed_nccl_comm,
+    get_logical_domain_size,
+    get_num_allocation_alignment,
+    get_num_rdma_alignment,
+    get_num_tma_alignment,
+    get_physical_domain_size,
+)
 from .api.handle import Handle, LowLatencyHandle
+from .api.hybrid import HybridEPBuffer
+from .api.hybrid_handle import HybridHandle
+from .api.routing_maps import indices_to_map
 from .layer.expert_parallel import ExpertParallel, Route
 
+__version__ = metadata.version("deep-ep-fast")
 topk_idx_t = torch.int64
 
 __all__ = [
     "ArgumentError",
     "BackendUnavailable",
     "Buffer",
+    "BufferBase",
     "CapacityError",
     "CheckFailed",
     "Config",
+    "EPBuffer",
     "EPError",
     "EPHandle",
     "ElasticBuffer",
@@ -37,10 +55,19 @@ __all__ = [
     "EventOverlap",
     "ExpertParallel",
     "Handle",
+    "HybridEPBuffer",
+    "HybridHandle",
     "LowLatencyHandle",
     "PeerTimeout",
     "RankMismatch",
     "Route",
+    "destroy_all_managed_nccl_comm",
+    "get_logical_domain_size",
+    "get_num_allocation_alignment",
+    "get_num_rdma_alignment",
+    "get_num_tma_alignment",
+    "get_physical_domain_size",
+    "indices_to_map",
     "install_alias",
     "topk_idx_t",
 ]

@@ -50,7 +50,9 @@ class Request(NamedTuple):
     stats: CallerStats = NO_STATS
     max_tokens: int = 0  # Of an `ElasticBuffer`'s first dispatch.
     out: Tensor | None = None  # Of a low-latency combine.
-    defers: bool = False  # Whether a low-latency call only sends, and returns a `receive`.
+    # Whether a low-latency call only sends, and returns a `receive`; or whether a dispatch with a
+    # host sync may stop before it has the counts, and return a `finish`.
+    defers: bool = False
 
 
 class Result(NamedTuple):
@@ -63,6 +65,9 @@ class Result(NamedTuple):
     counts: Any = None
     receive: Receive | None = None
     borrowed: Sequence[Tensor | None] = ()  # Those of the tensors that lie in the arena.
+    # Takes the biases, and gives the results of a deferred call. The four tensors above are then
+    # only what it will read. A combine's is local. A dispatch's must come before the next call.
+    finish: "Callable[[Sequence[Tensor]], Result] | None" = None
 
 
 Step = Callable[[Request], Result]  # Collective. It runs on the current stream.

@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+import stub_cuda
 from deep_ep_conformance import RankPool
 from deep_ep_fast.cli import mps
 from support import SHARED_GROUP, variables
@@ -37,6 +38,14 @@ def gpu_ranks(shared_gpu):
         yield pool
 
 
+@pytest.fixture(scope="session")
+def stub_ranks(tmp_path_factory):
+    if torch.cuda.is_available():
+        pytest.skip("the real driver is loaded, and the GPU tests cover this")
+    with RankPool(4, environment=stub_cuda.build(tmp_path_factory.mktemp("driver"))) as pool:
+        yield pool
+
+
 @pytest.fixture
 def cpu_pool(cpu_ranks):
     yield cpu_ranks
@@ -53,3 +62,15 @@ def gpu_pool(gpu_ranks):
 def pool(request):
     """Runs a test on the reference, and again on the fast path."""
     return request.getfixturevalue(f"{request.param}_pool")
+
+
+@pytest.fixture(
+    params=[
+        "cpu_pool",
+        pytest.param("stub_ranks", marks=pytest.mark.busy),
+        pytest.param("gpu_pool", marks=pytest.mark.gpu),
+    ]
+)
+def any_pool(request):
+    """As `pool`, and on the stub driver too. The test must build its buffers with `new`."""
+    return request.getfixturevalue(request.param)

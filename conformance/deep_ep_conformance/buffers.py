@@ -11,7 +11,7 @@ from unittest import mock
 from .cases import Case, Step
 from .pool import Rank
 
-_BYTES = 1 << 28
+_BYTES, _HIDDEN = 1 << 28, 2048
 
 
 @dataclass(frozen=True)
@@ -64,8 +64,11 @@ class Buffers:
         )
 
     def elastic(self, dispatch: Step) -> Any:
+        if dispatch.front == "HybridEPBuffer":  # Rounded up, so that a few buffers serve all cases.
+            limit = 0 if dispatch.syncs else 1 << dispatch.token_limits[0].bit_length()
+            return self._get(dispatch.front, _HIDDEN, limit, 1)
         return self._get(
-            "ElasticBuffer",
+            dispatch.front,
             _BYTES,
             deterministic=True,
             allow_hybrid_mode=dispatch.is_hybrid,

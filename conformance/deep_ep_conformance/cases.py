@@ -6,11 +6,14 @@ from dataclasses import asdict, dataclass, field
 ROUTINGS = ("uniform", "group-limited", "one expert", "empty slots", "repeated experts")
 FORMS = ("contiguous", "strided", "column-major", "misaligned", "broadcast")
 PLACES = ("ordinary", "buffer.memory()", "received")
+ROUTES_BY = ("a map", "ids and probs", "ids and weights")
 CASTS = ("none", "fp8", "power of two", "ue8m0")
 
 LOW_LATENCY_DISPATCH, LOW_LATENCY_COMBINE = "low_latency_dispatch", "low_latency_combine"
 ELASTIC_DISPATCH, ELASTIC_COMBINE = "elastic dispatch", "elastic combine"
 CACHED_ELASTIC_DISPATCH = "cached elastic dispatch"
+# The classes that make those three calls, by the name of their mode.
+FRONTS = {"elastic": "ElasticBuffer", "ep": "EPBuffer", "hybrid": "HybridEPBuffer"}
 
 
 @dataclass(frozen=True)
@@ -47,7 +50,9 @@ class Step:
     has_statistics: bool = False
     clears_slots: bool = False  # The caller has set some slots to -1 since the dispatch.
 
-    # ElasticBuffer.
+    # ElasticBuffer, EPBuffer and HybridEPBuffer.
+    front: str = "ElasticBuffer"
+    routes_by: str = "ids and weights"  # Only a HybridEPBuffer has a choice.
     token_limits: list[int] = field(default_factory=list)  # num_max_tokens_per_rank
     syncs: bool = True  # do_cpu_sync
     expands: bool = False  # do_expand
@@ -67,6 +72,7 @@ class Step:
     allocate_on_comm_stream: bool = False
     # How many steps pass before each rank calls the hook, unless the hook is needed sooner.
     hook_delays: list[int] | None = None
+    wait_delays: list[int] | None = None  # The same for the wait of a call with defer_epilogue.
     hook_on_other_stream: bool = False
     zero_copy: bool = False
     out_form: str | None = None

@@ -9,7 +9,9 @@ from .buffers import Buffers
 from .cases import Case
 from .elastic import driver as elastic_driver
 from .elastic import expected as elastic_expected
+from .elastic import hybrid
 from .elastic import oracle as elastic_oracle
+from .elastic.inputs import CaseInputs
 from .low_latency import driver as low_latency_driver
 from .low_latency import expected as low_latency_expected
 from .low_latency import oracle as low_latency_oracle
@@ -24,10 +26,11 @@ def play(buffers: Buffers, case: Case, rank: Rank) -> list[Results]:
     place = case, rank.index, rank.device
     buffer = buffers.classic(case) if any(step.mode != "elastic" for step in case.steps) else None
     low_latency = low_latency_driver.Driver(buffer, *place)
+    elastic = elastic_driver.Driver(buffers.elastic, low_latency, *place)
     by_mode: dict[str, Any] = {
         "throughput": driver.Driver(buffers.module, buffer, *place),
         "low latency": low_latency,
-        "elastic": elastic_driver.Driver(buffers.elastic, low_latency, *place),
+        "elastic": elastic,
     }
     drivers, guard = [by_mode[step.mode] for step in case.steps], InputGuard(rank.device)
     given = [
@@ -37,7 +40,9 @@ def play(buffers: Buffers, case: Case, rank: Rank) -> list[Results]:
     with poisoned_allocations():
         for index, step_driver in enumerate(drivers):
             low_latency.call_hooks_due(index)
+            elastic.wait_for_those_due(index)
             step_driver.call(index, given)
+        elastic.wait_for_all()
         low_latency.call_all_hooks()
     guard.check_unchanged()
     buffers.check()
@@ -47,14 +52,20 @@ def play(buffers: Buffers, case: Case, rank: Rank) -> list[Results]:
 def solve_by_reference(reference: ReferenceBackend, case: Case, rank: int) -> list[Results]:
     """Collective. This rank's results."""
     judges = expected, low_latency_expected, elastic_expected
-    return _in_order(*(judge.solve(reference, case, rank) for judge in judges))
+    return _in_order(case, rank, *(judge.solve(reference, case, rank) for judge in judges))
 
 
 def solve_by_oracle(case: Case) -> list[list[Results]]:
     """The results of every rank."""
     judges = oracle, low_latency_oracle, elastic_oracle
-    return list(map(_in_order, *(judge.solve(case) for judge in judges)))
+    by_rank = zip(*(judge.solve(case) for judge in judges), strict=True)
+    return [_in_order(case, rank, *parts) for rank, parts in enumerate(by_rank)]
 
 
-def _in_order(*parts: dict[int, Results]) -> list[Results]:
-    return [results for _, results in sorted(ChainMap(*parts).items())]
+def _in_order(case: Case, rank: int, *parts: dict[int, Results]) -> list[Results]:
+    results = [one for _, one in sorted(ChainMap(*parts).items())]
+    if indices := [i for i, step in enumerate(case.steps) if step.front == "HybridEPBuffer"]:
+        inputs = CaseInputs(case)
+        for index in indices:
+            results[index] = hybrid.translated(case, inputs, index, rank, results[index])
+    return results

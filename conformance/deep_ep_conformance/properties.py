@@ -118,7 +118,8 @@ def check_random_cases(
         max_elements: A bound on tokens times hidden size on a rank, and so on a case's time.
         several_nodes: Whether cases may divide their ranks into nodes.
         shrinks: Whether a failing case is made as small as possible before it is reported.
-        mode: "throughput", "low latency", "elastic", or "mixed" for long sequences of all three.
+        mode: "throughput", "low latency" or "elastic", or "mixed" for long sequences of all three.
+            "ep" is for `EPBuffer`, and "hybrid" for `HybridEPBuffer`.
         topologies: Lists of each rank's node. If there are any, each case takes one of them.
 
     Returns:

@@ -8,7 +8,7 @@ from torch import Tensor
 Results = dict[str, Any]  # Of one step: tensors, lists and None.
 
 # Only sums compute a NaN, so only their NaNs may differ in payload. The rest is compared as bytes.
-_SUMS = ("combined_x", "combined_topk_weights")
+_SUMS = ("combined_x", "combined_topk_weights", "combined_probs")
 
 
 def first_difference(got: list[Results], wanted: list[Results]) -> str | None:

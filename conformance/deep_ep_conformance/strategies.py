@@ -13,9 +13,11 @@ from .cases import (
     ELASTIC_COMBINE,
     ELASTIC_DISPATCH,
     FORMS,
+    FRONTS,
     LOW_LATENCY_COMBINE,
     LOW_LATENCY_DISPATCH,
     PLACES,
+    ROUTES_BY,
     ROUTINGS,
     Case,
     Step,
@@ -26,7 +28,7 @@ BYTE_TYPES = ("float8_e4m3fn", "float8_e5m2", "uint8", "float4_e2m1fn_x2")
 SCALE_TYPES = ("float32", "int32", "bfloat16", "float8_e8m0fnu", "float64")
 MODEL_WIDTHS = (128, 1024, 2048, 2880, 7168, 8192, 16384)
 
-Mode = Literal["throughput", "low latency", "elastic", "mixed"]
+Mode = Literal["throughput", "low latency", "elastic", "ep", "hybrid", "mixed"]
 
 _REPLAY, _ELASTIC_REPLAY = "replay", "elastic replay"
 _THROUGHPUT = ("combine", "cached dispatch", "dispatch")
@@ -53,7 +55,7 @@ def cases(
         if several_nodes:
             node_of_rank = draw(st.sampled_from(divisions(len(node_of_rank))))
     num_ranks = len(node_of_rank)
-    history = _History(draw, num_ranks, max_tokens, max_elements)
+    history = _History(draw, num_ranks, max_tokens, max_elements, FRONTS.get(mode, "ElasticBuffer"))
     if mode == "mixed":
         anything = (*_LOW_LATENCY, _REPLAY, *_THROUGHPUT, *_LOW_LATENCY, _REPLAY, *_ELASTIC)
         operations = draw(st.lists(st.sampled_from(anything), min_size=6, max_size=20))
@@ -62,6 +64,8 @@ def cases(
             "throughput": (_THROUGHPUT, 4),
             "low latency": (_LOW_LATENCY, 2),
             "elastic": (_ELASTIC, 2),
+            "ep": (_ELASTIC, 4),
+            "hybrid": (_ELASTIC, 2),
         }[mode]
         operations = [kinds[-1], *draw(st.lists(st.sampled_from(kinds), max_size=most)), kinds[0]]
     for operation in operations:
@@ -72,8 +76,10 @@ def cases(
 class _History:
     """The state of a buffer's user: the handles and graphs that the calls so far have left."""
 
-    def __init__(self, draw: st.DrawFn, num_ranks: int, max_tokens: int, max_elements: int) -> None:
-        self._draw, self._num_ranks = draw, num_ranks
+    def __init__(
+        self, draw: st.DrawFn, num_ranks: int, max_tokens: int, max_elements: int, front: str
+    ) -> None:
+        self._draw, self._num_ranks, self._front = draw, num_ranks, front
         self._max_tokens, self._max_elements = max_tokens, max_elements
         self.steps: list[Step] = []
 
@@ -160,8 +166,13 @@ class _History:
         limits = [count + spare for count in (tokens if syncs else [max(tokens)] * num_ranks)]
         if fields["experts_per_rank"] > 32:
             fields["expert_alignment"] = min(fields["expert_alignment"], 3)
-        if fields["expands"] and not syncs:
-            fields["max_rows"] = draw(st.none() | st.integers(1, 1 + 2 * sum(tokens)))
+        budgets = st.integers(1, 1 + 2 * sum(tokens))
+        if self._front == "HybridEPBuffer":
+            fields |= _HYBRID_OPTIONS | {"routes_by": draw(st.sampled_from(ROUTES_BY))}
+            fields["max_rows"] = None if syncs else draw(budgets)
+        elif fields["expands"] and not syncs:
+            fields["max_rows"] = draw(st.none() | budgets)
+        fields |= self._ways_of_the_front()
         step = Step(ELASTIC_DISPATCH, 1, graph=graph, syncs=syncs, token_limits=limits, **fields)
         self.steps.append(replace(step, hidden=draw(self._elastic_widths(step))))
 
@@ -173,7 +184,17 @@ class _History:
             fields |= draw(_sums(self._num_ranks, replace(dispatch, row_type="")))
         else:
             fields |= draw(_PAYLOADS) | draw(_ELASTIC_STYLES)
+        fields |= self._ways_of_the_front()
         self.steps.append(Step(operation, source=source, graph=dispatch.graph, **fields))
+
+    def _ways_of_the_front(self) -> dict[str, Any]:
+        ways: dict[str, Any] = {"front": self._front}
+        if self._front == "HybridEPBuffer":
+            ways |= {"zeroes_gaps": True, "has_column_major_scales": False, "num_biases": 0}
+        elif self._front == "EPBuffer":
+            delays = _per_rank(st.integers(0, 3), self._num_ranks)
+            ways["wait_delays"] = self._draw(st.one_of(delays, delays, st.none()))
+        return ways
 
     def _elastic_widths(self, dispatch: Step) -> st.SearchStrategy[int]:
         num_local, most = dispatch.experts_per_rank, self._max_elements
@@ -222,6 +243,12 @@ _ELASTIC_OPTIONS = st.fixed_dictionaries(
         "rounds_partial_sums": st.sampled_from([True, True, False]),
     }
 )
+_HYBRID_OPTIONS = {
+    "expands": True,
+    "has_statistics": False,
+    "is_hybrid": True,
+    "rounds_partial_sums": True,
+}
 _ELASTIC_STYLES = st.fixed_dictionaries(
     dict.fromkeys(("has_weights", "zeroes_gaps", "has_column_major_scales"), st.booleans())
 )

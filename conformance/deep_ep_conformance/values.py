@@ -53,6 +53,8 @@ def expert_ids(
         ids = np.where(random.random(shape) < 0.5, ids[:, :1], ids)
     if step.has_distinct_ids or step.expands:
         ids[np.tril(ids[:, :, None] == ids[:, None, :], -1).any(2)] = -1
+    if step.routes_by == "a map":  # It has no order of its own.
+        ids.sort(1)
     return ids
 
 

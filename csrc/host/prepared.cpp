@@ -110,7 +110,8 @@ void ThroughputCall::combine(u64 stream, u64 tag, const Routes& routes, const Fi
 
 void ThroughputCall::return_rows(u64 stream, u64 tag, const Routes& routes, const Fields& given,
                                  const Fields& staged, const Fields& results, const Fields& biases,
-                                 const Fields& returned, u64 scratch, u32 room, bool is_borrowed) {
+                                 const Fields& returned, u64 scratch, u32 room, bool is_borrowed,
+                                 bool sums_nodes) {
   Batch batch(endpoint_, stream, Replays::kOrdered);
   try_decode(batch, tag, routes, given, results, biases);
   ElasticArgs local = constants_.for_call(routes, given, staged);
@@ -118,8 +119,7 @@ void ThroughputCall::return_rows(u64 stream, u64 tag, const Routes& routes, cons
     launch_local(batch, "reduce", local, routes.num_compact, true);
     assign(local.given, staged);
   }
-  const u32 num_returned = local.returns_each_slot ? routes.num_rows : routes.num_compact;
-  const ReturnScratch parts = return_scratch(scratch, routes.num_tokens, num_returned);
+  const ReturnScratch parts = return_scratch(scratch, routes);
   cu::driver().set_bytes(scratch, 0, parts.token_meta - scratch, batch.stream());
   cu::driver().set_bytes(parts.terms, 0xff, parts.end - parts.terms, batch.stream());
   local.token_meta = parts.token_meta, local.scratch = parts.is_token_in_rank;
@@ -128,19 +128,37 @@ void ThroughputCall::return_rows(u64 stream, u64 tag, const Routes& routes, cons
   ElasticArgs back = constants_.args;
   back.routes.send_index = parts.send_index, back.routes.rank_prefix = parts.rank_prefix;
   back.routes.plan_id = parts.plan_id, back.tables = parts.plan.tables;
-  back.num_tokens = num_returned, back.num_compact = room;
+  back.num_tokens = num_returned(routes), back.num_compact = room;
   back.is_token_in_rank = parts.is_token_in_rank, back.slots_per_expert = parts.slots_per_expert;
   launch_plan(batch, tag, {call_, back, local.routes.plan_id, i32(room)});
   MoveArgs args = move_args(tag, back, {local.given[kRows], 0, 0, parts.token_meta}, returned);
   args.in_arena = is_borrowed && endpoint_.locate_rows(args);
   endpoint_.launch_move(batch, args, shape_);
 
-  assign(local.given, returned);
-  assign(local.results, results);
-  assign(local.biases, biases);
-  local.token_meta = returned[kWeights], local.scratch = parts.terms, local.num_rows = room;
+  local = sum_args(routes, results, biases, returned, parts.terms, room);
   launch_local(batch, "index_returns", local, room, false);
-  launch_local(batch, "sum_returns", local, routes.num_tokens, true);
+  if (sums_nodes) launch_local(batch, "sum_nodes", local, routes.num_tokens, false);
+  if (results[kRows] != 0)
+    return launch_local(batch, "sum_returns", local, routes.num_tokens, true);
+  cu::driver().copy(parts.outcome, endpoint_.outcome(), sizeof(Outcome), batch.stream());
+}
+
+void ThroughputCall::sum_later(u64 stream, const Routes& routes, const Fields& results,
+                               const Fields& biases, const Fields& returned, u64 scratch, u32 room,
+                               u32 blocks) const {
+  const ReturnScratch parts = return_scratch(scratch, routes);
+  ElasticArgs args = sum_args(routes, results, biases, returned, parts.terms, room);
+  const Grid grid = local_grid(args, routes.num_tokens, true, blocks);
+  endpoint_.launch_apart(stream, "sum_returns", grid, parts.outcome, &args);
+}
+
+ElasticArgs ThroughputCall::sum_args(const Routes& routes, const Fields& results,
+                                     const Fields& biases, const Fields& returned, u64 terms,
+                                     u32 room) const {
+  ElasticArgs args = constants_.for_call(routes, returned, results);
+  assign(args.biases, biases);
+  args.token_meta = returned[kWeights], args.scratch = terms, args.num_rows = room;
+  return args;
 }
 
 u32 ThroughputCall::plan_blocks(u32 num_tokens) const {
@@ -157,18 +175,19 @@ ThroughputCall::PlanScratch ThroughputCall::plan_scratch(u64 start, u32 num_toke
           carve.next};
 }
 
-ThroughputCall::ReturnScratch ThroughputCall::return_scratch(u64 start, u32 num_tokens,
-                                                             u32 num_returned) const {
+ThroughputCall::ReturnScratch ThroughputCall::return_scratch(u64 start,
+                                                             const Routes& routes) const {
   Carver carve{start};
-  const u64 rows = num_returned;
+  const u64 rows = num_returned(routes);
   return {carve(rows * num_ranks_),
           carve(sizeof(i32) * num_experts_),
           carve(rows * field_bytes_[kWeights]),
           carve(sizeof(i32) * rows * num_ranks_),
           carve(sizeof(i32) * num_ranks_ * num_ranks_),
           carve(sizeof(u64)),
-          plan_scratch(carve(plan_scratch(0, num_returned).end), num_returned),
-          carve(sizeof(i32) * std::max(num_tokens * constants_.args.topk, 1u)),
+          plan_scratch(carve(plan_scratch(0, rows).end), rows),
+          carve(sizeof(Outcome)),
+          carve(sizeof(i32) * std::max(routes.num_tokens * constants_.args.topk, 1u)),
           carve.next};
 }
 
@@ -213,11 +232,17 @@ void ThroughputCall::launch_plan(Batch& batch, u64 tag, PlanArgs args) const {
 }
 
 // A warp that copies rows gets a buffer for bulk copies.
+Grid ThroughputCall::local_grid(ElasticArgs& args, u32 num_rows, bool copies_rows,
+                                u32 blocks) const {
+  args.buffer_bytes = copies_rows ? buffer_bytes_ : 0;
+  return {std::min(num_rows / kLocalWarps + 1, blocks), kElasticThreads,
+          kLocalWarps * args.buffer_bytes};
+}
+
 void ThroughputCall::launch_local(Batch& batch, const char* kernel, ElasticArgs args, u32 num_rows,
                                   bool copies_rows) const {
-  args.buffer_bytes = copies_rows ? buffer_bytes_ : 0;
-  const u32 blocks = std::min(num_rows / kLocalWarps + 1, local_blocks_);
-  batch.launch_local(kernel, {blocks, kElasticThreads, kLocalWarps * args.buffer_bytes}, &args);
+  const Grid grid = local_grid(args, num_rows, copies_rows, local_blocks_);
+  batch.launch_local(kernel, grid, &args);
 }
 
 }  // namespace deep_ep_fast

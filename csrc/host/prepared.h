@@ -22,9 +22,7 @@ class ThroughputCall {
 
   // The size of a first dispatch's `sent`, which ends with the plan's scratch memory.
   u64 sent_words(u32 num_tokens) const;
-  u64 return_scratch_bytes(u32 num_tokens, u32 num_returned) const {
-    return return_scratch(0, num_tokens, num_returned).end;
-  }
+  u64 return_scratch_bytes(const Routes& routes) const { return return_scratch(0, routes).end; }
 
   // Exchanges the counts for a host that waits for them. A Buffer's `routing` is its
   // is_token_in_rank and its slots per expert.
@@ -46,7 +44,12 @@ class ThroughputCall {
   // of their own, into `room` rows of `returned`, and the token's rank adds them up.
   void return_rows(u64 stream, u64 tag, const Routes& routes, const Fields& given,
                    const Fields& staged, const Fields& results, const Fields& biases,
-                   const Fields& returned, u64 scratch, u32 room, bool is_borrowed);
+                   const Fields& returned, u64 scratch, u32 room, bool is_borrowed,
+                   bool sums_nodes);
+
+  // Ends a `return_rows` that was given no results, on any stream and with up to `blocks`.
+  void sum_later(u64 stream, const Routes& routes, const Fields& results, const Fields& biases,
+                 const Fields& returned, u64 scratch, u32 room, u32 blocks) const;
 
  private:
   struct PlanScratch {
@@ -56,13 +59,18 @@ class ThroughputCall {
   struct ReturnScratch {
     u64 is_token_in_rank, slots_per_expert, token_meta, send_index, rank_prefix, plan_id;
     PlanScratch plan;
-    u64 terms, end;
+    u64 outcome, terms, end;
   };
 
   bool is_elastic() const { return constants_.args.alignment != 0; }
   u32 plan_blocks(u32 num_tokens) const;
   PlanScratch plan_scratch(u64 start, u32 num_tokens) const;
-  ReturnScratch return_scratch(u64 start, u32 num_tokens, u32 num_returned) const;
+  ReturnScratch return_scratch(u64 start, const Routes& routes) const;
+  u32 num_returned(const Routes& routes) const {
+    return constants_.args.returns_each_slot ? routes.num_rows : routes.num_compact;
+  }
+  ElasticArgs sum_args(const Routes& routes, const Fields& results, const Fields& biases,
+                       const Fields& returned, u64 terms, u32 room) const;
   ElasticArgs dispatch_args(const Routes& routes, const Fields& given, const Fields& routing,
                             const Fields& results) const;
   MoveArgs move_args(u64 tag, const ElasticArgs& local, const Fields& tokens,
@@ -70,6 +78,7 @@ class ThroughputCall {
   void try_decode(Batch& batch, u64 tag, const Routes& routes, const Fields& given,
                   const Fields& results, const Fields& biases, const StatsVector& stats = {}) const;
   void launch_plan(Batch& batch, u64 tag, PlanArgs args) const;
+  Grid local_grid(ElasticArgs& args, u32 num_rows, bool copies_rows, u32 blocks) const;
   void launch_local(Batch& batch, const char* kernel, ElasticArgs args, u32 num_rows,
                     bool copies_rows) const;
 

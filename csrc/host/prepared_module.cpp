@@ -91,7 +91,8 @@ void bind_prepared_calls(py::module_& module) {
       .def("plan", &ThroughputCall::plan, WithoutGil())
       .def("dispatch", &ThroughputCall::dispatch, WithoutGil())
       .def("combine", &ThroughputCall::combine, WithoutGil())
-      .def("return_rows", &ThroughputCall::return_rows, WithoutGil());
+      .def("return_rows", &ThroughputCall::return_rows, WithoutGil())
+      .def("sum_later", &ThroughputCall::sum_later, WithoutGil());
 }
 
 }  // namespace deep_ep_fast

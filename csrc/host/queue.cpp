@@ -20,20 +20,28 @@ Batch::Batch(Queue& queue, u64 stream, Replays replays)
 Batch::~Batch() { queue_.order_.end(stream_, capture_, replays_); }
 
 void Batch::launch(std::string_view kernel, Grid grid, void* args) {
-  launch(kernel, grid, &queue_.node_, args);
+  queue_.launch(stream_, kernel, grid, &queue_.node_, args, launches_early);
 }
 
 void Batch::launch_local(std::string_view kernel, Grid grid, void* args) {
-  launch(kernel, grid, &queue_.group_, args);
+  queue_.launch(stream_, kernel, grid, &queue_.group_, args, launches_early);
 }
 
-void Batch::launch(std::string_view kernel, Grid grid, void* first_argument, void* args) {
-  const auto found = queue_.kernels_.find(kernel);
-  if (found == queue_.kernels_.end()) throw CudaError("there is no kernel " + std::string(kernel));
+void Queue::launch_apart(u64 stream, std::string_view kernel, Grid grid, u64 outcome, void* args) {
+  if (is_released_) throw CudaError("the fast path was released");
+  const cu::ContextScope scope(context_);
+  Group group = group_;
+  group.outcome = reinterpret_cast<const Outcome*>(outcome);
+  launch(reinterpret_cast<cu::Handle>(stream), kernel, grid, &group, args, false);
+}
+
+void Queue::launch(cu::Handle stream, std::string_view kernel, Grid grid, void* first_argument,
+                   void* args, bool is_early) const {
+  const auto found = kernels_.find(kernel);
+  if (found == kernels_.end()) throw CudaError("there is no kernel " + std::string(kernel));
   const cu::LaunchAttribute early{cu::kProgrammaticStreamSerialization, 1, {}};
   const cu::LaunchConfig config{
-      {grid.blocks, 1, 1}, {grid.threads, 1, 1}, grid.shared_bytes, stream_, &early,
-      launches_early};
+      {grid.blocks, 1, 1}, {grid.threads, 1, 1}, grid.shared_bytes, stream, &early, is_early};
   void* parameters[] = {first_argument, args};
   driver().launch(&config, found->second.function, parameters, nullptr);
 }

@@ -57,8 +57,6 @@ class Batch {
   bool launches_early = false;
 
  private:
-  void launch(std::string_view kernel, Grid grid, void* first_argument, void* args);
-
   Queue& queue_;
   const cu::ContextScope scope_;
   const cu::Handle stream_;
@@ -81,6 +79,10 @@ class Queue {
   void set_kernels(const Kernels& kernels) { kernels_ = kernels; }
 
   virtual void update_mappings(Batch&) = 0;  // It opens each ordered batch.
+
+  // For a local kernel that reads `outcome`, an earlier call's copy, in place of the Control's. So
+  // it need not wait for the calls made since.
+  void launch_apart(u64 stream, std::string_view kernel, Grid grid, u64 outcome, void* args);
 
   // Makes `stream` wait for all our kernels, and our later kernels for what it holds so far.
   void include(u64 stream);
@@ -114,6 +116,7 @@ class Queue {
   }
 
   const Node& node() const { return node_; }
+  u64 outcome() const { return reinterpret_cast<u64>(group_.outcome); }
   bool has_ended() const { return read_fresh(ending_->has_ended); }  // After `release`.
 
  protected:
@@ -162,6 +165,9 @@ class Queue {
 
  private:
   friend class Batch;
+  void launch(cu::Handle stream, std::string_view kernel, Grid grid, void* first_argument,
+              void* args, bool is_early) const;
+
   struct Ending {
     std::mutex mutex;
     bool has_begun = false, has_ended = false;

@@ -6,7 +6,12 @@ from pathlib import Path
 
 from deep_ep_reference import EPError
 
-FOLDER = Path(__file__).resolve().parent / "site"  # It holds a package named deep_ep, and no other.
+FOLDER = Path(__file__).resolve().parent / "site"  # It holds these modules, and no other.
+_MODULES = {
+    "deep_ep": "deep_ep/__init__.py",
+    "deep_ep_cpp": "deep_ep_cpp.py",
+    "hybrid_ep_cpp": "hybrid_ep_cpp.py",
+}
 
 
 def install_alias() -> None:
@@ -18,15 +23,16 @@ def install_alias() -> None:
     Raises:
         EPError: Another package has already been imported as `deep_ep`.
     """
-    spec = importlib.util.spec_from_file_location("deep_ep", FOLDER / "deep_ep" / "__init__.py")
-    assert spec is not None and spec.loader is not None and spec.origin is not None
     if (earlier := sys.modules.get("deep_ep")) is not None:
         origin = getattr(earlier, "__file__", None)
-        if origin is not None and Path(origin).resolve() == Path(spec.origin):
+        if origin is not None and Path(origin).resolve() == FOLDER / _MODULES["deep_ep"]:
             return
         raise EPError(
             f"deep_ep has already been imported, from {origin}. Call install_alias() before "
             "importing the framework, or start the program with `deep-ep-fast run --`."
         )
-    module = sys.modules["deep_ep"] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
+    for name, path in _MODULES.items():
+        spec = importlib.util.spec_from_file_location(name, FOLDER / path)
+        assert spec is not None and spec.loader is not None
+        module = sys.modules[name] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -106,22 +106,24 @@ class TensorChecks:
     None copies, so that a refused call allocates nothing. `dense` follows the last of them.
     """
 
-    def __init__(self, device: torch.device | None) -> None:
-        self._device = device
+    def __init__(self, device: torch.device | None, names: Mapping[str, str] | None = None) -> None:
+        """`names` has the caller's names of the arguments, where they differ."""
+        self._device, self._names = device, names or {}
 
     def dispatched(self, x: object, num_tokens: int | str) -> None:
         if not isinstance(x, tuple | list):
             rows = self._rows("x", x, num_tokens)
             if rows.element_size() != 1:
-                check_type("x", rows.dtype, SUMMED_TYPES, ", or of a one-byte type such as FP8")
+                name = self._names.get("x", "x")
+                check_type(name, rows.dtype, SUMMED_TYPES, ", or of a one-byte type such as FP8")
             return
         if len(x) != 2:
             raise ArgumentError(f"x must be a tensor or a pair (data, scales), not {len(x)} items.")
         rows = self._rows("x[0]", x[0], num_tokens)
         if rows.element_size() != 1:
             raise ArgumentError(
-                f"x[0] comes with scales, so it must be of a one-byte type such as FP8, not "
-                f"{rows.dtype}."
+                f"{self._names.get('x', 'x[0]')} comes with scales, so it must be of a one-byte "
+                f"type such as FP8, not {rows.dtype}."
             )
         is_flat = isinstance(x[1], Tensor) and x[1].dim() == 1
         scales = self.tensor("x[1]", x[1], (len(rows),) if is_flat else (len(rows), "scales"))
@@ -153,10 +155,11 @@ class TensorChecks:
         if isinstance(count, str):
             within_limit("the number of tokens", rows.shape[0], MAX_TOKENS)
         if within_limit("the hidden size", rows.shape[1], MAX_HIDDEN) == 0:
-            raise ArgumentError(f"{name} has a hidden size of 0.")
+            raise ArgumentError(f"{self._names.get(name, name)} has a hidden size of 0.")
         return rows
 
     def tensor(self, name: str, value: object, shape: Shape, types: Types = ()) -> Tensor:
+        name = self._names.get(name, name)
         if not isinstance(value, Tensor) or value.layout is not torch.strided:
             found = value.layout if isinstance(value, Tensor) else type(value).__name__
             raise ArgumentError(f"{name} must be a dense tensor, not {found}.")

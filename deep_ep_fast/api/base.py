@@ -1,6 +1,6 @@
-"""What both kinds of buffer are: a member of their group's session."""
+"""What every class of buffer is: a member of their group's session."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any, NamedTuple, cast
@@ -39,6 +39,9 @@ class Options(NamedTuple):
 
 @outside_compiled_code
 class BufferBase:
+    """What all buffers offer beside their calls: their settings, statistics and lifetime."""
+
+    _ARGUMENT_NAMES: Mapping[str, str] = {}  # For errors, where they are not `ElasticBuffer`'s.
     _joined: Session | None
     _backend: str  # `Operation` updates it.
 

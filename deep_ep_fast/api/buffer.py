@@ -11,13 +11,14 @@ from deep_ep_reference import ArgumentError, CapacityError, Routing, Signature
 
 from ..cuda._native import kinds
 from ..interface import CACHED_DISPATCH, COMBINE, DISPATCH, Form, Request
+from ..routes import Routes
 from . import arguments
 from .arguments import INDEX_TYPES, MARK_TYPES, dense, length, whole_number
 from .base import Options, PreviousEvent, Rows
 from .compiling import outside_compiled_code
 from .config import Config
 from .events import EventHandle, EventOverlap
-from .handle import Handle
+from .handle import Handle, routes_in
 from .low_latency import LowLatencyMode
 from .operation import Operation
 
@@ -199,8 +200,7 @@ class Buffer(LowLatencyMode):
                     raise ArgumentError(
                         "with a handle only rows travel. Omit topk_idx and topk_weights."
                     )
-                arguments.check_handle(handle, Handle, "dispatch")
-                routes = handle._routes
+                routes = handle._routes if type(handle) is Handle else self._routes_of(handle)
                 tensors = kinds(routes.num_tokens, first, scales)
                 key: Any = tensors, first is x, routes.layout, config, Buffer.num_sms
                 if checks := operation.checks_for(key, 0, (first, scales)):
@@ -275,8 +275,8 @@ class Buffer(LowLatencyMode):
         """
         with Operation(self, COMBINE) as operation:
             operation.start(x, async_finish, allocate_on_comm_stream, previous_event)
-            arguments.check_handle(handle, Handle, "dispatch")
-            routes, biases = handle._routes, arguments.biases_in(bias)
+            routes = handle._routes if type(handle) is Handle else self._routes_of(handle)
+            biases = arguments.biases_in(bias)
             tensors = kinds(routes.num_rows, x, topk_weights)
             bias_kinds = biases and kinds(routes.num_tokens, *biases)
             key = tensors, bias_kinds, routes.layout, config, Buffer.num_sms
@@ -358,6 +358,12 @@ class Buffer(LowLatencyMode):
     def is_sm90_compiled() -> bool:
         """Whether FP8 rows can be dispatched, which they can on every GPU and on the CPU."""
         return True
+
+    def _routes_of(self, handle: Any) -> Routes:
+        if type(handle) in (tuple, list):
+            return routes_in(handle, self._topology)
+        arguments.check_handle(handle, Handle, "dispatch")
+        return handle._routes
 
 
 def _prepare(

@@ -1,4 +1,4 @@
-"""What an `ElasticBuffer`'s dispatch returns, for `combine` and for later dispatches."""
+"""What a dispatch by expert ids returns, for `combine` and for later dispatches."""
 
 from functools import cached_property
 from typing import Any
@@ -17,7 +17,7 @@ def _part(name: str) -> Any:
 
 
 class EPHandle:
-    """The routes of an `ElasticBuffer`'s dispatch, which returns it.
+    """The routes of an `EPBuffer`'s or `ElasticBuffer`'s dispatch, which returns it.
 
     It is reusable, and valid on either backend and on any buffer of the same group. No route
     depends on the attributes, so they may be edited or replaced. The sizes are `ElasticBuffer`'s.

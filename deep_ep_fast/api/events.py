@@ -1,6 +1,7 @@
 """DeepEP's event classes. Without a GPU they work, and do nothing."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
@@ -58,22 +59,47 @@ class EventOverlap:
     """
 
     _releases_on_exit = False
+    _hooks: tuple[Callable[[], Any], ...] = ()
 
     def __init__(
         self, event: EventHandle | None = None, extra_tensors: Sequence[object] | None = None
     ) -> None:
         self.event, self.extra_tensors = event, extra_tensors
 
-    def current_stream_wait(self, release_handle: bool = False) -> None:
-        """Makes the current stream wait for the call. The host does not wait.
+    def current_stream_wait(self, release_handle: bool = False) -> Any:
+        """Makes the current stream wait for the call. The first wait also runs any hooks.
+
+        The host waits only for the counts of a dispatch with `defer_epilogue`.
 
         Args:
             release_handle: Then drops `event` and `extra_tensors`.
+
+        Returns:
+            The result of the first hook, which is that of a call with `defer_epilogue`; or None.
         """
         if self.event is not None:
             self.event.current_stream_wait()
+        result = None
+        if hooks := self._hooks:
+            self._hooks = ()
+            result, *_ = (hook() for hook in hooks)
+            if self.event is not None:  # Other streams must wait for the hooks' work too.
+                self.event = EventHandle()
         if release_handle:
             self.event = self.extra_tensors = None
+        return result
+
+    def wait(self) -> Any:
+        """As `current_stream_wait()`."""
+        return self.current_stream_wait()
+
+    def register_hook_after_wait(self, hook_after_wait: Callable[[], Any]) -> None:
+        """Has the first wait call a function, after those that were registered earlier.
+
+        Args:
+            hook_after_wait: It takes no argument, and runs on the stream that waits.
+        """
+        self._hooks += (hook_after_wait,)
 
     def __call__(self, release_handle: bool = False) -> "EventOverlap":
         """For `with event(release_handle=True):`."""

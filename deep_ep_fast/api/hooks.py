@@ -44,5 +44,6 @@ class Hook:
                         f"a {pending.operation} and its hook must both be captured in CUDA graphs, "
                         "or neither."
                     )
+                self._session.catch_up()
                 pending.finish()  # Also after a failure, since it marks the results as bad.
             self._session.raise_if_failed()

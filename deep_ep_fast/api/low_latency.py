@@ -27,7 +27,7 @@ from .arguments import INDEX_TYPES, SUMMED_TYPES, TensorChecks, whole_number, wi
 from .base import BufferBase
 from .compiling import outside_compiled_code
 from .events import EventOverlap
-from .handle import LowLatencyHandle
+from .handle import LowLatencyHandle, low_latency_handle_of
 from .hooks import Hook
 from .operation import Operation
 
@@ -112,7 +112,7 @@ class LowLatencyMode(BufferBase):
                 _prepare(operation, LOW_LATENCY_DISPATCH, shape, x.dtype, cast)
             stats = CallerStats(counted, self._own_row(waited)) if has_stats else NO_STATS
             request = Request(x, None, topk_idx, None, None, (), stats, 0, None, return_recv_hook)
-            rows, scales, _, _, plan, counts, _, _ = operation.run(request)
+            rows, scales, _, _, plan, counts, _, _, _ = operation.run(request)
         pending = None if (hook := operation.hook) is None else hook.pending
         handle = LowLatencyHandle(plan, self._topology, operation.stream, pending)
         return rows if scales is None else (rows, scales), counts, handle, operation.event, hook
@@ -161,7 +161,7 @@ class LowLatencyMode(BufferBase):
             if unknown:
                 raise _unknown_arguments(unknown)
             if type(handle) is not LowLatencyHandle or handle.topology is not self._topology:
-                self._check_handle(handle)
+                handle = self._own_handle(handle)
             if handle.pending is not None and handle.pending.receive is not None:
                 raise ArgumentError("the handle's dispatch has not received. Call its hook first.")
             if zero_copy:
@@ -207,7 +207,7 @@ class LowLatencyMode(BufferBase):
         Returns:
             BF16 `[L, R * M, H]`, uninitialized. It is made on the first call for that handle.
         """
-        self._check_handle(handle)
+        handle = self._own_handle(handle)
         if handle.combine_buffer is None:
             plan = handle.plan
             handle.combine_buffer = plan.words.new_empty(plan.shape.rows, dtype=torch.bfloat16)
@@ -290,9 +290,11 @@ class LowLatencyMode(BufferBase):
                 mask_status.copy_(status)
             session.monitor.log_masked_ranks()
 
-    def _check_handle(self, handle: LowLatencyHandle) -> None:
+    def _own_handle(self, given: object) -> LowLatencyHandle:
+        handle = low_latency_handle_of(given)
         arguments.check_handle(handle, LowLatencyHandle, LOW_LATENCY_DISPATCH)
         self._check_group(handle.topology)
+        return handle
 
     def _check_waited(self, checks: TensorChecks, name: str, given: object) -> None:
         is_matrix = isinstance(given, Tensor) and given.dim() == 2

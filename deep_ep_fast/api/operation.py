@@ -6,7 +6,7 @@ with that key runs the checks, and is then *prepared*. Later ones only look it u
 
 import logging
 import sys
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -82,7 +82,7 @@ class Operation:
 
     def __init__(self, buffer: BufferBase, name: str | None, syncs: bool = False) -> None:
         self._buffer, self._session, self._policy = buffer, buffer._session, buffer._policy
-        self._name, self._syncs, self._is_low_latency = name, syncs, name in LOW_LATENCY_OPERATIONS
+        self.name, self.syncs, self._is_low_latency = name, syncs, name in LOW_LATENCY_OPERATIONS
         try:
             caller = sys._getframe(2)
         except ValueError:  # The method is a thread's whole job, or an exit handler.
@@ -94,6 +94,8 @@ class Operation:
         session = self._session
         session.__enter__()
         try:
+            if session.second_half is not None:
+                session.catch_up()
             session.raise_if_failed()
         except BaseException as error:
             session.__exit__(None, error, None)
@@ -102,22 +104,24 @@ class Operation:
         self._backend = self._channel = session.backend_for(self._policy)
         session.may_fall_back = self._policy.on_timeout == "fallback"
         if session.has_nvtx:
-            torch.cuda.nvtx.range_push(f"deep_ep_fast {self._name or 'layout'}")
+            torch.cuda.nvtx.range_push(f"deep_ep_fast {self.name or 'layout'}")
         return self
 
     def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> None:
         session, state = self._session, _RAISED
         try:
             try:
-                if error is not None and self._name is not None:
-                    self._tell_peers(self._name, error)
+                if error is not None and self.name is not None:
+                    self._tell_peers(self.name, error)
             finally:
                 if self._on_comm is not None:
                     leaves_wait = self._leaves_wait and error is None
                     self.event.event = self._on_comm.end(self._inputs, self._results, leaves_wait)
                 elif self._leaves_wait:
                     self.event.event = EventHandle()
-            if error is None:
+            if error is None and session.second_half is not None:
+                state = _ENTERED
+            elif error is None:
                 state = _LAUNCHED if self._backend is session.fast else _FINISHED
         except BaseException as later:
             error = later
@@ -160,7 +164,7 @@ class Operation:
             self._callers_device = current
         is_fast, is_captured = self._backend is fast, torch_calls.is_capturing()
         self._is_captured = is_captured
-        if is_captured and (self._syncs or not is_fast):
+        if is_captured and (self.syncs or not is_fast):
             raise self._capture_error()
         self.stream = self._caller_stream = caller = torch_calls.current_stream(index)
         self._overlaps = bool(is_async or previous or before)
@@ -177,14 +181,14 @@ class Operation:
 
         `inputs` are the caller's own tensors, which the call reads or writes.
         """
-        self._key = self._policy, self._name, self._overlaps, key
+        self._key = self._policy, self.name, self._overlaps, key
         self._num_rows, self._inputs = num_rows, inputs
         try:
             prepared = self._session.prepared.get(self._key)
         except TypeError:  # Some option cannot be hashed.
             prepared = None
         if prepared is None or not 0 <= num_rows <= prepared.most_rows:
-            return TensorChecks(self.device)
+            return TensorChecks(self.device, self._buffer._ARGUMENT_NAMES)
         self.prepared = prepared
         return None
 
@@ -193,9 +197,9 @@ class Operation:
         policy, known = self._policy, self._session.prepared
         signature = signature._replace(backend=policy.label(self._backend.name))
         masks = self._is_low_latency and policy.masks
-        call = Call(signature, policy.timeout, self._syncs, masks=masks, **settings)
+        call = Call(signature, policy.timeout, self.syncs, masks=masks, **settings)
         is_fixed = form.elastic is not None and form.elastic.is_fixed
-        takes_slot = self._is_low_latency or (is_fixed and self._name != CACHED_ELASTIC_DISPATCH)
+        takes_slot = self._is_low_latency or (is_fixed and self.name != CACHED_ELASTIC_DISPATCH)
         self.prepared = Prepared(call, form._replace(overlaps=self._overlaps), takes_slot)
         if _is_constant(self._key):
             if len(known) >= _MAX_PREPARED:
@@ -228,12 +232,7 @@ class Operation:
         if prepared.step is None:
             prepared.step = self._backend.prepare(call, prepared.form)
         result = prepared.step(request)
-        if self._on_comm is not None:
-            self._results = tensors_of(result)
-        if result.borrowed and self._caller_stream is not None:
-            session.results.keep(result.borrowed, self._caller_stream, None)
-        if type(result.routes) is Routes:
-            result.routes.stream = self.stream
+        self._adopt(result)
         if result.receive is not None:
             self.hook = Hook(session, call.signature.operation, given, result, self.stream)
         elif prepared.takes_recv_slot:
@@ -243,6 +242,26 @@ class Operation:
         self._buffer._backend = "reference" if session.has_fallen_back else self._backend.name
         return result
 
+    def resume(self, finish: Callable[[Sequence[Tensor]], Result]) -> Result:
+        """Enters the context again, for the second half of a dispatch that has been deferred."""
+        session, first_half = self._session, self.event.event
+        assert first_half is not None and session.fast is not None
+        self._on_comm = self._callers_device = None
+        # `__exit__` sets the state again, unless the group has failed since.
+        session.flight_recorder.set_state(self._number, _RAISED)
+        with self:
+            session.flight_recorder.set_state(self._number, _ENTERED)
+            self.start(self.device, True, previous_event=first_half)
+            self._adopt(result := finish(()))
+        first_half._inputs = None  # The second half's event sees to them.
+        return result
+
+    def hand_over(self, result: Result) -> None:
+        """Lets the current stream use what the call has written, if it is not the caller's."""
+        caller = self._caller_stream
+        if caller is not None and (current := torch_calls.current_stream(caller[1])) != caller:
+            torch_calls.record_stream(tensors_of(result), current)
+
     def layout(self, topk_idx: Tensor, num_experts: int) -> Layout:
         layout = self._results = self._backend.layout(topk_idx, num_experts)
         return layout
@@ -251,6 +270,14 @@ class Operation:
         call = self._bare_call(self._policy.label(self._backend.name))
         self._begin(self._session.flight_recorder.site(call.signature), -1)
         self._backend.announce(call, None)
+
+    def _adopt(self, result: Result) -> None:
+        if self._on_comm is not None:
+            self._results = tensors_of(result)
+        if result.borrowed and self._caller_stream is not None:
+            self._session.results.keep(result.borrowed, self._caller_stream, None)
+        if type(result.routes) is Routes:
+            result.routes.stream = self.stream
 
     def _begin(self, site: KnownSite, num_tokens: int) -> None:
         """Enters the call in the flight recorder, and gives its kernels their tag."""
@@ -267,8 +294,8 @@ class Operation:
     def _bare_call(self, label: str = "") -> Call:
         """The hosts wait for a low-latency call that is refused, so it need not fail the buffer."""
         policy, is_low_latency = self._policy, self._is_low_latency
-        signature, masks = Signature(self._name or "", label), is_low_latency and policy.masks
-        return Call(signature, policy.timeout, self._syncs or is_low_latency, masks=masks)
+        signature, masks = Signature(self.name or "", label), is_low_latency and policy.masks
+        return Call(signature, policy.timeout, self.syncs or is_low_latency, masks=masks)
 
     def _choose_backend(self, device: torch.device) -> None:
         fast = self._session.fast_for(self._policy)
@@ -288,7 +315,8 @@ class Operation:
         if self._backend is session.fast:
             return ArgumentError(
                 "a dispatch that sizes its result waits on the host, so it cannot be captured in a "
-                "CUDA graph. Pass num_worst_tokens, or to an ElasticBuffer do_cpu_sync=False."
+                "CUDA graph. Pass do_cpu_sync=False, to a Buffer num_worst_tokens, or to a "
+                "HybridEPBuffer non_blocking=True."
             )
         what = "backend='check'" if self._backend.name == "check" else "on_timeout='fallback'"
         return BackendUnavailable(

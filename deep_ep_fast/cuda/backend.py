@@ -71,7 +71,7 @@ class FastBackend:
         return layout
 
     def prepare(self, call: Call, form: Form) -> Step:
-        operation = call.signature.operation
+        operation = call.kind
         is_combine = operation in COMBINES
         if call.is_low_latency:
             shape, row_type = expert_shape(call, self.topology.num_ranks), call.signature.row_type
@@ -79,7 +79,7 @@ class FastBackend:
             native = self.low_latency.prepare(call, shape, row_type.itemsize)
             padded = decode_steps.PaddedCombine if is_combine else decode_steps.PaddedDispatch
             return padded(call, shape, self.launcher, native, self._hook_cells)
-        if form.elastic is None or operation == CACHED_ELASTIC_DISPATCH:
+        if form.elastic is None or operation == CACHED_ELASTIC_DISPATCH or call.defers_biases:
             return self._throughput_step(call, form, None)
         decode, is_whole = self.low_latency.prepare_elastic(call, form)
         if decode is None or not is_whole:
@@ -177,7 +177,7 @@ class FastBackend:
             )
 
         parts = call, form, self.launcher, self.arena, make
-        if call.signature.operation not in COMBINES:
+        if call.kind not in COMBINES:
             return throughput.Dispatch(*parts)
         has_spare_sms = call.num_sms <= min(local_blocks // 4, _FEW_SMS)
-        return throughput.Combine(*parts, self.pulls, has_spare_sms)
+        return throughput.Combine(*parts, self.pulls, has_spare_sms, self.max_blocks)

@@ -24,7 +24,7 @@ PROGRAMS = {  # Source files, and the kernels that every variant has.
         *("gather_bfloat16", "gather_float16", "gather_float32"),
     ),
     "decode": ("decode_dispatch", "decode_combine", "padded_dispatch", "padded_combine", "mask"),
-    "local": ("expand", "reduce", "address_returns", "index_returns", "sum_returns"),
+    "local": ("expand", "reduce", "address_returns", "index_returns", "sum_nodes", "sum_returns"),
 }
 OLDEST_ARCHITECTURE = 80
 # Stated in full, since exact sums depend on them. CuPy's own RawModule would flush denormals.

@@ -117,7 +117,7 @@ def elastic_dispatch(
         routes, results = Routes(layout, num_tokens, *sizes, sent), [a and new(*a) for a in made]
         stream, stats = launcher.current_stream(), request.stats.received
         native.launch(stream, launcher.tag, routes, request, results, (), stats)
-        return Result._make((*results, routes, [], None, ()))
+        return Result._make((*results, routes, [], None, (), None))
 
     return dispatch
 

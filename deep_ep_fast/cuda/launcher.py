@@ -167,7 +167,7 @@ def describe(call: Call) -> _native.Call:
         timeout_ns=int(call.timeout * 1e9),
         is_low_latency=call.is_low_latency,
         masks=call.masks,
-        operation=reports.OPERATIONS.index(call.signature.operation),
+        operation=reports.OPERATIONS.index(call.kind),
     )
 
 

@@ -8,6 +8,7 @@ from deep_ep_reference import (
     BARRIER,
     CACHED_ELASTIC_DISPATCH,
     COMPACT_DISPATCH,
+    DEFERRED_BIAS,
     EXPANDED_DISPATCH,
     LOW_LATENCY_BARRIER,
     LOW_LATENCY_COMBINE,
@@ -51,7 +52,8 @@ def _code(name: object) -> int:
 
 
 _TYPES = [value for value in vars(torch).values() if isinstance(value, torch.dtype)]
-_NAMES = {_code(name): name for name in (None, *LABELS, *OPERATIONS, *Cast, *_TYPES)}
+_DEFERRED = [DEFERRED_BIAS + sums.value for sums in Sums]
+_NAMES = {_code(name): name for name in (None, *LABELS, *OPERATIONS, *_DEFERRED, *Cast, *_TYPES)}
 
 
 def encode(signature: Signature) -> tuple[int, ...]:

@@ -6,6 +6,7 @@ counts toward a call's host time.
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -58,7 +59,7 @@ def constants(call: Call, form: Form, launcher: Launcher, **more: int) -> _nativ
         scale_bytes=scales.dtype.itemsize if scales else 0,
         zeroes_gaps=form.style.zeroes_gaps,
         scales_pitch=form.style.has_column_major_scales,
-        returns_each_slot=signature.operation == Sums.UNROUNDED,
+        returns_each_slot=call.kind == Sums.UNROUNDED,
         **more,
     )
     routes_by_ids = signature.operation in (COMPACT_DISPATCH, EXPANDED_DISPATCH)
@@ -149,20 +150,36 @@ class Dispatch(_Step):
         self._native = make(meta_words, staged, "scatter")
 
     def __call__(self, request: Request) -> Result:
-        launcher, new, native = self._launcher, torch_calls.allocator(), self._native
-        stream, routes = launcher.current_stream(), request.routes
-        counts, planned, routing, plans = None, None, (), False
-        if not self._is_cached:
-            num_tokens, counts, plans = request.rows.shape[0], [], not self._call.syncs
-            if self._form is None:
-                routing, sizes = routes[:2], (routes.fixed_rows,) * 2
-            else:
-                sizes = self._fixed_rows
-            sent = new((native.sent_words(num_tokens),), _UNIT, _INT)
-            routes = planned = Routes(self._layout, num_tokens, *sizes, request.max_tokens, sent)
-            if not plans:
-                counts = self._count(request, routing, routes, new, stream)
+        new, routes, routing = torch_calls.allocator(), request.routes, ()
+        if self._is_cached:
+            return self._move(request, new, routes, routing, 0)
+        launcher, native, num_tokens = self._launcher, self._native, request.rows.shape[0]
+        if self._form is None:
+            routing, sizes = routes[:2], (routes.fixed_rows,) * 2
+        else:
+            sizes = self._fixed_rows
+        sent = new((native.sent_words(num_tokens),), _UNIT, _INT)
+        routes = Routes(self._layout, num_tokens, *sizes, request.max_tokens, sent)
+        if not self._call.syncs:
+            return self._move(request, new, routes, routing, 0)
+        request_id = next(launcher.request_ids)
+        native.plan(launcher.current_stream(), launcher.tag, request_id, routes, request, routing)
+        if request.defers:
+            return Result(sent, finish=lambda _: self._move(request, new, routes, (), request_id))
+        return self._move(request, new, routes, routing, request_id)
 
+    def _move(
+        self,
+        request: Request,
+        new: Empty,
+        routes: Routes,
+        routing: Sequence[Tensor],
+        request_id: int,
+    ) -> Result:
+        """`request_id` is that of a plan whose counts the host needs, or 0."""
+        launcher, planned, counts = self._launcher, None, None
+        if not self._is_cached:
+            planned, counts = routes, self._count(routes, new, request_id) if request_id else []
         num_compact, num_rows = routes.num_compact, routes.num_rows
         is_direct = routes.num_tokens >= self._direct_from
         borrowed = self._borrow(new, routes, num_compact, self._staged, num_rows * is_direct)
@@ -181,17 +198,14 @@ class Dispatch(_Step):
         for field in self._kept:
             results[field] = staged[field]
             kept.append(staged[field])
+        stream, plans = launcher.current_stream(), not (self._is_cached or request_id)
         common = stream, launcher.tag, routes, request, routing, plans, staged, results
-        native.dispatch(*common, request.stats.received, num_borrowed)
-        return Result._make((*results, planned, counts, None, kept if borrowed else ()))
+        self._native.dispatch(*common, request.stats.received, num_borrowed)
+        return Result._make((*results, planned, counts, None, kept if borrowed else (), None))
 
-    def _count(
-        self, request: Request, routing: Sequence[Tensor], routes: Routes, new: Empty, stream: int
-    ) -> list[int]:
+    def _count(self, routes: Routes, new: Empty, request_id: int) -> list[int]:
         """Waits for the counts, and completes `routes` with them."""
         launcher, form, layout = self._launcher, self._form, self._layout
-        request_id = next(launcher.request_ids)
-        self._native.plan(stream, launcher.tag, request_id, routes, request, routing)
         report = launcher.await_request(request_id, self._call.timeout)
         routes.num_compact = routes.num_rows = report.arriving_rows(layout.topology.rank)
         counts = report.expert_counts(self._num_local)
@@ -215,6 +229,7 @@ class Combine(_Step):
         make: MakeNative,
         pulls: bool,
         has_spare_sms: bool,
+        max_blocks: int,
     ) -> None:
         """With `has_spare_sms`, a local copy is faster than passing the rows through the rings."""
         super().__init__(launcher, arena)
@@ -223,8 +238,10 @@ class Combine(_Step):
         self._shapes, self._is_elastic = row_shapes(types), elastic is not None
         self._is_expanded = elastic is not None and elastic.is_expanded
         self._weights: list[RowShape | None] = [None, None, None, self._shapes[3]]
-        self._is_each_slot = signature.operation == Sums.UNROUNDED
-        self._returns = self._is_each_slot or signature.operation == Sums.BY_RANK
+        self._is_each_slot, self._defers = call.kind == Sums.UNROUNDED, call.defers_biases
+        self._returns = self._is_each_slot or call.kind == Sums.BY_RANK or self._defers
+        self._sums_nodes = call.kind == Sums.BY_NODE and len(launcher.topology.nodes) > 1
+        self._max_blocks = max_blocks
         # Summing expanded rows into the rings needs no staged tensor, but has only one kernel, and
         # is slow on few SMs. Where peers can pull, that is faster still.
         is_usual = arena is not None and kernel == "gather_bfloat16" and signature.topk <= _LANES
@@ -246,7 +263,7 @@ class Combine(_Step):
 
     def __call__(self, request: Request) -> Result:
         launcher, new, routes = self._launcher, torch_calls.allocator(), request.routes
-        results = allocate(new, routes.num_tokens, self._shapes)
+        results = [] if self._defers else allocate(new, routes.num_tokens, self._shapes)
         staged = self._stage(new, request.rows, request.topk_weights, routes) or ()
         common = launcher.current_stream(), launcher.tag, routes, request, staged, results
         if not self._returns:
@@ -255,13 +272,26 @@ class Combine(_Step):
             room, shapes = max(1, routes.num_tokens * self._terms), self._returned
             borrowed = self._borrow(new, routes, room, shapes)
             returned = borrowed or allocate(new, room, shapes)
-            num_sent = routes.num_rows if self._is_each_slot else routes.num_compact
-            num_bytes = self._native.return_scratch_bytes(routes.num_tokens, num_sent)
-            scratch = new((num_bytes,), _UNIT, _BYTE)
+            scratch = new((self._native.return_scratch_bytes(routes),), _UNIT, _BYTE)
+            terms = returned, scratch.data_ptr(), room
             self._native.return_rows(
-                *common, request.biases, returned, scratch.data_ptr(), room, bool(borrowed)
+                *common, request.biases, *terms, bool(borrowed), self._sums_nodes
             )
+            if self._defers:
+                finish = partial(self._sum, routes, returned, scratch)
+                read = returned[0], scratch, None, returned[3]
+                return Result(*read, borrowed=borrowed or (), finish=finish)
         return Result(results[0], None, None, results[3])
+
+    def _sum(
+        self, routes: Routes, returned: list[Any], scratch: Tensor, biases: Sequence[Tensor]
+    ) -> Result:
+        """It runs where the caller waits, so it may take all SMs."""
+        results = allocate(torch_calls.allocator(), routes.num_tokens, self._shapes)
+        terms = returned, scratch.data_ptr(), len(returned[0])
+        stream = self._launcher.current_stream()
+        self._native.sum_later(stream, routes, results, biases, *terms, self._max_blocks)
+        return Result(*results)
 
     def _stage(
         self, new: Empty, rows: Tensor, weights: Tensor | None, routes: Routes

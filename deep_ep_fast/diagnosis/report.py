@@ -27,7 +27,10 @@ _REMEDIES = {
         "If that call awaits a rank that waits here, make all ranks use the two groups in the same "
         "order. Otherwise the rank that it awaits is at fault, and that group's report says why."
     ),
-    Cause.STUCK_INSIDE: f"Look at its stack for what holds it up. {_SLOW}",
+    Cause.STUCK_INSIDE: (
+        "Look at its stack for what holds it up. With defer_epilogue, it may have yet to wait for "
+        f"its event. {_SLOW}"
+    ),
     Cause.GPU_BEHIND: (
         "Its GPU is busy with earlier work, such as a collective that not all ranks have joined. "
         + _SLOW

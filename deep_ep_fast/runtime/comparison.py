@@ -9,7 +9,7 @@ from torch import Tensor
 from deep_ep_reference import Call, Layout, RowStyle, validation
 
 from ..interface import COMBINES, Form, Request, Result
-from ..routes import Routes
+from ..routes import MAX_DECODE_TOKENS, Routes
 
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _RECEIVED = ("recv_x", "recv_x's scales", "recv_topk_idx", "recv_topk_weights")
@@ -53,7 +53,9 @@ def of_layout(got: Layout, wanted: Layout) -> Difference | None:
 def of_results(
     call: Call, form: Form, request: Request, got: Result, wanted: Result
 ) -> Difference | None:
-    if call.signature.operation in COMBINES:
+    if call.kind in COMBINES:
+        if got.finish is not None and wanted.finish is not None:  # The biases are yet to be made.
+            got, wanted = got.finish(()), wanted.finish(())
         return _of_sums(request, got, wanted)
     if call.is_low_latency:
         return _of_expert_rows(got, wanted)
@@ -74,6 +76,8 @@ def _of_handle(got: Result, wanted: Result) -> Difference | None:
     names, layout = _HANDLE, wanted.routes.layout
     if layout.form is not None:
         kept = {part: f"the handle's {part}" for part in _ELASTIC_ROUTES if part in layout.parts}
+        if layout.form.is_fixed and wanted.routes.num_tokens <= MAX_DECODE_TOKENS:
+            kept.pop("send_rows", None)  # The decode kernel leaves it unwritten, and none reads it.
         names = _ELASTIC_HANDLE | kept
     ours, theirs = (
         [*map(one.routes.part, names), torch.tensor(one.counts)] for one in (got, wanted)

@@ -13,7 +13,7 @@ from ..routes import Routes
 
 class Reference(ReferenceBackend):
     def prepare(self, call: Call, form: Form) -> Step:
-        step = self._combine if call.signature.operation in COMBINES else self._dispatch
+        step = self._combine if call.kind in COMBINES else self._dispatch
         return partial(step, call, form)
 
     def _dispatch(self, call: Call, form: Form, request: Request) -> Result:
@@ -42,7 +42,10 @@ class Reference(ReferenceBackend):
             biases = [bias.detach() for bias in request.biases]
             if form.elastic is None:
                 return Result(*self.gather(call, routes.compact, payload, biases))
-            return Result(*self.gather_slots(call, routes.elastic, payload, biases))
+            returned = self.return_slots(call, routes.elastic, payload)
+            if call.defers_biases:
+                return Result(*returned, finish=lambda biases: Result(*returned.summed(biases)))
+            return Result(*returned.summed(biases))
         (x, _, ids, weights), out = payload, request.out
         assert ids is not None and weights is not None
         if out is None:

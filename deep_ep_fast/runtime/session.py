@@ -4,15 +4,15 @@ import copy
 import logging
 import threading
 import weakref
-from collections.abc import Callable, Hashable
-from contextlib import suppress
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
-from deep_ep_reference import BackendUnavailable, EPError, PeerTimeout, StoreGroup
+from deep_ep_reference import ArgumentError, BackendUnavailable, EPError, PeerTimeout, StoreGroup
 from deep_ep_reference.rendezvous import meet_again
 from deep_ep_reference.waiting import Overdue, within
 
@@ -89,6 +89,8 @@ class Session:
         self.may_fall_back = False  # In the call that is being made, which then sees to a stall.
         self.aborts = False
         self.hooks, self.results = HookWindow(), ResultKeeper()
+        # The second half of a deferred dispatch, which sends its rows. It raises nothing.
+        self.second_half: Callable[[], None] | None = None
         self.prepared: dict[Hashable, Any] = {}  # Of `Operation`. Any change of backend clears it.
         self.shares_stream = False  # Whether the caller has asked for the communication stream.
         self.has_nvtx = settings.nvtx() and torch.cuda.is_available()
@@ -114,6 +116,17 @@ class Session:
             self._lock.release()
             if self._is_unwanted:
                 self._release_if_unused()
+
+    def catch_up(self) -> None:
+        """Before any other kernel: peers expect a dispatch's rows right after its counts."""
+        if self.second_half is not None:
+            if is_capturing():
+                raise ArgumentError(
+                    "a CUDA graph is being captured, but a dispatch with defer_epilogue from "
+                    "before has not been waited for. Wait for it before capturing."
+                )
+            second_half, self.second_half = self.second_half, None
+            second_half()
 
     def stream(self) -> torch.cuda.Stream:
         """The communication stream. All the group's buffers share it."""
@@ -219,6 +232,7 @@ class Session:
 
     def check(self, timeout: float) -> None:
         with self:
+            self.catch_up()
             if self.fast is not None and not self.has_fallen_back:
                 self.fast.drain(timeout)
             self.monitor.log_masked_ranks()
@@ -226,7 +240,7 @@ class Session:
 
     def restart(self) -> None:
         """Local: forget the masks and any failure, and fall into step with ranks that do so too."""
-        with self, self.flight_recorder.recording("low_latency_clean_mask_buffer"):
+        with self._recording("low_latency_clean_mask_buffer"):
             self.hooks.finish_all()
             with self.monitor.starting_afresh():
                 self._masked.clear()
@@ -236,7 +250,7 @@ class Session:
 
     def recover(self, group: dist.ProcessGroup, policy: Policy) -> None:
         check_not_capturing()
-        with self, self.flight_recorder.recording(RECOVERY):
+        with self._recording(RECOVERY):
             self.hooks.finish_all()
             store_group = meet_again(self._first_group, RECOVERY, policy.timeout)
             identity = self.monitor.rank_state.identity
@@ -256,7 +270,7 @@ class Session:
 
     def release_memory(self, timeout: float) -> None:
         check_not_capturing()
-        with self, self.flight_recorder.recording(_RELEASE):
+        with self._recording(_RELEASE):
             if (fast := self.fast) is not None:
                 fast.drain(timeout)
             self.raise_if_failed()
@@ -317,7 +331,7 @@ class Session:
     def _release(self) -> None:
         self.is_released = True
         self.monitor.close()
-        fast, self.fast, self.hooks = self.fast, None, HookWindow()
+        fast, self.fast, self.hooks, self.second_half = self.fast, None, HookWindow(), None
         self.prepared.clear()
         with suppress(RuntimeError):  # The context may be broken.
             self.results.release_all()
@@ -326,6 +340,13 @@ class Session:
             fast.release()
 
     # ---- Internals
+
+    @contextmanager
+    def _recording(self, operation: str) -> Iterator[None]:
+        with self:
+            self.catch_up()
+            with self.flight_recorder.recording(operation):
+                yield
 
     def _transports(self) -> list[Reference | FastBackend]:
         return [self.reference] if self.fast is None else [self.reference, self.fast]

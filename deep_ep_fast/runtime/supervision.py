@@ -60,7 +60,8 @@ class _Supervised(ABC):
         if request.out is not None:
             request.out.detach().copy_(result.rows)
             result = result._replace(rows=request.out)
-        return result._replace(receive=finished(request.rows.device) if request.defers else None)
+        has_hook = request.defers and call.is_low_latency
+        return result._replace(receive=finished(request.rows.device) if has_hook else None)
 
     @abstractmethod
     def _run(self, call: Call, attempt: Attempt) -> Any: ...

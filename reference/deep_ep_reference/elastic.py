@@ -9,7 +9,7 @@ from . import validation
 from .interface import Call, Delivery, Payload, Routing, RowStyle, Summary, Sums
 from .plan import ElasticForm, ElasticPlan, Plan
 from .tensors import as_bytes, by_last_slot, empty_like_rows, is_repeated, look_up, ordered_sum
-from .throughput import ThroughputCalls, rows_by_rank
+from .throughput import Returned, ThroughputCalls, rows_by_rank
 
 
 class ElasticCalls(ThroughputCalls):
@@ -135,7 +135,15 @@ class ElasticCalls(ThroughputCalls):
         Raises:
             ArgumentError: The plan is of a dispatch that failed or has not run.
         """
-        plan, form, sums = routes.compact, routes.form, Sums(call.signature.operation)
+        return self.return_slots(call, routes, payload).summed(biases)
+
+    def return_slots(self, call: Call, routes: ElasticPlan, payload: Payload) -> Returned:
+        """The collective part of `gather_slots`, whose arguments and errors it has.
+
+        Returns:
+            The terms. Their `summed(biases)` is local, and gives the results of `gather_slots`.
+        """
+        plan, form, sums = routes.compact, routes.form, Sums(call.kind)
         rows, _, _, weights = payload
         self._await_stream(call, rows.device)
         if int(plan.stamp) == 0:
@@ -163,7 +171,7 @@ class ElasticCalls(ThroughputCalls):
             if weights is not None:  # Only the rank that owns a slot returns its weight.
                 weights = weights[: len(slots)].masked_fill(slots < 0, 0)
         terms = Payload(rows, topk_weights=weights)
-        return self._return_and_sum(call, plan, terms, sent, owners, biases, sums is Sums.BY_NODE)
+        return self._return(call, plan, terms, sent, owners, sums is Sums.BY_NODE)
 
     def _return_first_rows(self, call: Call, plan: Plan, slots: Tensor) -> Tensor:
         """Tells each source where its tokens' first rows lie on this rank."""

@@ -183,7 +183,7 @@ class Exchange:
     def _count(self, call: Call, sent: list[int], row_bytes: int) -> None:
         if call.is_counted:
             counters = self._progress.counters
-            counters.calls[call.signature.operation] += 1
+            counters.calls[call.kind] += 1
             for peer, rows in enumerate(sent):
                 counters.bytes_sent[peer] += rows * row_bytes
 

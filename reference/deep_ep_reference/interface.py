@@ -20,6 +20,8 @@ LOW_LATENCY_BARRIER = "clean_low_latency_buffer"
 LOW_LATENCY_OPERATIONS = {LOW_LATENCY_DISPATCH, LOW_LATENCY_COMBINE, LOW_LATENCY_BARRIER}
 COMPACT_DISPATCH, EXPANDED_DISPATCH = "elastic dispatch", "expanded dispatch"
 CACHED_ELASTIC_DISPATCH, BARRIER = "cached elastic dispatch", "barrier"
+# Before a value of `Sums`: a combine that keeps its terms, and adds them once the biases are there.
+DEFERRED_BIAS = "deferred-bias "
 
 
 class Sums(str, Enum):
@@ -107,6 +109,16 @@ class Call(NamedTuple):
     masks: bool = False
     is_counted: bool = True
     may_use_all_sms: bool = False
+
+    @property
+    def kind(self) -> str:
+        """The operation, without any `DEFERRED_BIAS`. The `Counters` go by this."""
+        return self.signature.operation.removeprefix(DEFERRED_BIAS)
+
+    @property
+    def defers_biases(self) -> bool:
+        """Whether this is a combine whose sum is left for later."""
+        return self.signature.operation.startswith(DEFERRED_BIAS)
 
     @property
     def is_low_latency(self) -> bool:

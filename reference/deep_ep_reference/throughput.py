@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import chain
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,6 +12,38 @@ from .exchange import Exchange
 from .interface import Call, Dispatched, Layout, Payload, Routing
 from .plan import Plan
 from .tensors import RowType, as_bytes, by_last_slot, empty_like_rows, look_up, ordered_sum
+
+
+class Returned(NamedTuple):
+    """The rows that have come back to this rank's tokens, as the *terms* of their sums.
+
+    Attributes:
+        rows: [n, H].
+        weights: float32 [n, K], or None.
+        terms: [T, m]: each token's rows in the order of summation, with -1 in the gaps.
+        nodes: [T, m]: the node of each term, or None if nodes form no partial sums.
+    """
+
+    rows: Tensor
+    weights: Tensor | None
+    terms: Tensor
+    nodes: Tensor | None
+
+    def summed(self, biases: Sequence[Tensor]) -> Payload:
+        """The sums [T, H] that begin with up to two `biases` [T, H], and the weights' [T, K]."""
+        weights = None if self.weights is None else self._add_up(self.weights, ())
+        return Payload(self._add_up(self.rows, biases), topk_weights=weights)
+
+    def _add_up(self, field: Tensor, first_terms: Sequence[Tensor]) -> Tensor:
+        terms, nodes = self.terms, self.nodes
+        if nodes is None:
+            return ordered_sum(field, terms, first_terms)
+        # A node's terms are summed and rounded, and that sum takes the place of the last of them.
+        # A token with fewer nodes gets sums of +0. They change no bit, as no total is -0.
+        order = by_last_slot(nodes)
+        turns = order[:, (order >= 0).any(0), None].unbind(1)
+        node_sums = (ordered_sum(field, terms.masked_fill(nodes != one, -1)) for one in turns)
+        return ordered_sum(field, terms[:, :0], chain(first_terms, node_sums))
 
 
 class ThroughputCalls(Exchange):
@@ -123,23 +156,21 @@ class ThroughputCalls(Exchange):
         # The order of summation is node by node, and by rank within a node.
         ranks = torch.tensor([*chain(*plan.topology.nodes)], device=plan.send_index.device)
         owners = torch.where(plan.send_index[:, ranks] >= 0, ranks, -1)
-        return self._return_and_sum(call, plan, payload, rows_by_rank(plan)[1], owners, biases)
+        return self._return(call, plan, payload, rows_by_rank(plan)[1], owners).summed(biases)
 
-    def _return_and_sum(
+    def _return(
         self,
         call: Call,
         plan: Plan,
         payload: Payload,
         sent: list[int],
         owners: Tensor,
-        biases: Sequence[Tensor],
         by_node: bool = True,
-    ) -> Payload:
-        """Send the payload's rows back to their tokens, as the *terms* of those tokens' sums.
+    ) -> Returned:
+        """Send the payload's rows back to their tokens.
 
         `owners` is [T, n]: the ranks that each token's terms come from, in the order of summation,
-        with -1 in the gaps. With `by_node` and several nodes, a node's terms are first summed and
-        rounded, and that sum takes the place of the last of them.
+        with -1 in the gaps.
         """
         topology, is_term = plan.topology, owners >= 0
         received = torch.bincount(owners[is_term], minlength=topology.num_ranks).tolist()
@@ -149,18 +180,10 @@ class ThroughputCalls(Exchange):
 
         terms = torch.full_like(owners, -1)  # They arrive by rank, then token, then slot.
         terms[is_term] = owners[is_term].argsort(stable=True).argsort()
-        nodes = look_up(owners.new_tensor(topology.places)[:, 0], owners)
-
-        def add_up(field: Tensor, first_terms: Sequence[Tensor]) -> Tensor:
-            if not by_node or len(topology.nodes) == 1:
-                return ordered_sum(field, terms, first_terms)
-            # A token with fewer nodes gets sums of +0. They change no bit, as no total is -0.
-            order = by_last_slot(nodes)[:, : len(topology.nodes), None].unbind(1)
-            node_sums = (ordered_sum(field, terms.masked_fill(nodes != one, -1)) for one in order)
-            return ordered_sum(field, terms[:, :0], chain(first_terms, node_sums))
-
-        weights = None if returned.topk_weights is None else add_up(returned.topk_weights, ())
-        return Payload(add_up(returned.rows, biases), topk_weights=weights)
+        nodes = None
+        if by_node and len(topology.nodes) > 1:
+            nodes = look_up(owners.new_tensor(topology.places)[:, 0], owners)
+        return Returned(returned.rows, returned.topk_weights, terms, nodes)
 
     def _follow_plan(
         self,

@@ -15,6 +15,8 @@ from .errors import (
 )
 from .interface import EXPANDED_DISPATCH, Signature
 
+TOO_MANY_EXPERTS = -0x70000001  # The id that stands for those experts of a map which fit no slot.
+
 _LOCAL_ERROR_CLASSES = (EPError, ArgumentError, CapacityError, BackendUnavailable)
 
 _FIELD_LABELS = {
@@ -108,6 +110,11 @@ def find_bad_id(
 def bad_expert_id(
     token: int, slot: int, value: int, num_experts: int, operation: str
 ) -> ArgumentError:
+    if value == TOO_MANY_EXPERTS:
+        return ArgumentError(
+            f"routing_map[{token}] names more than {slot + 1} experts. The limit is 64, or for a "
+            "map from indices_to_map the K of its ids."
+        )
     found = f"topk_idx[{token}, {slot}] is {value}"
     if 0 <= value < num_experts and operation == EXPANDED_DISPATCH:
         return ArgumentError(

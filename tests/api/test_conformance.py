@@ -34,7 +34,10 @@ def test_the_reference_equals_the_oracle(cpu_pool):
     assert sorted(ran) == list(range(1, 9))
 
 
-@pytest.mark.parametrize(("mode", "count"), [("low latency", 50), ("elastic", 50), ("mixed", 6)])
+@pytest.mark.parametrize(
+    ("mode", "count"),
+    [("low latency", 50), ("elastic", 40), ("ep", 15), ("hybrid", 15), ("mixed", 6)],
+)
 def test_the_reference_equals_the_oracle_in_the_other_modes(cpu_pool, mode, count):
     target, sizes = (
         Target("deep_ep_fast", judge="oracle"),
@@ -115,6 +118,18 @@ def test_the_fast_elastic_buffer_equals_the_reference(gpu_pool, target, count, s
     ran = check_random_cases(gpu_pool, target, count, seed, max_tokens=140, mode="elastic")
     assert ran.total() == count
     assert {2, 8} <= set(ran)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("mode", ["ep", "hybrid"])
+@pytest.mark.parametrize(
+    ("options", "count"),
+    [({}, 250), ({"on_timeout": "fallback"}, 15), ({"backend": "check"}, 15)],
+    ids=["fast", "fallback", "check"],
+)
+def test_so_do_the_other_two_classes(gpu_pool, mode, options, count):
+    target = Target("deep_ep_fast", "cuda", options=FAST | options)
+    assert check_random_cases(gpu_pool, target, count, max_tokens=140, mode=mode).total() == count
 
 
 @pytest.mark.gpu

@@ -8,9 +8,10 @@ import json
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 
-from support import assert_same, new_elastic_buffer, on_ranks
+from support import assert_same, new, new_elastic_buffer, on_ranks
 
 RECORDING = Path(__file__).parents[1] / "data" / "deepep_v2_4_ranks.json"
 HIDDEN, TOPK, EXPERTS, ALIGNMENT = 1024, 6, 64, 16
@@ -92,17 +93,23 @@ def outputs_of(buffer, inputs, sums_early, is_fp8, syncs, expands):
     return outputs | {"cached rows": rows[:valid], "cached weights": row_weights[:valid]}
 
 
+@pytest.mark.parametrize("name", ["ElasticBuffer", "EPBuffer"])
 @on_ranks(4)
-def test_every_output_equals_that_of_deepep_v2(rank):
+def test_every_output_equals_that_of_deepep_v2(anywhere, name):
+    rank = anywhere
     recording = json.loads(RECORDING.read_text())
     inputs, digests = Inputs(recording["seed"], rank), {}
     for sums_early, is_fp8, syncs, expands in MODES:
-        buffer = new_elastic_buffer(
-            rank, num_max_tokens_per_rank=128, hidden=HIDDEN, allow_multiple_reduction=sums_early
+        buffer = new(
+            rank,
+            name,
+            num_max_tokens_per_rank=128,
+            hidden=HIDDEN,
+            allow_multiple_reduction=sums_early,
         )
         layout, kind = "expanded" if expands else "compact", "fp8" if is_fp8 else "bf16"
-        for name, value in outputs_of(buffer, inputs, sums_early, is_fp8, syncs, expands).items():
-            digests[f"{layout} {kind} {syncs=} {sums_early=}: {name}"] = digest(value)
+        for what, value in outputs_of(buffer, inputs, sums_early, is_fp8, syncs, expands).items():
+            digests[f"{layout} {kind} {syncs=} {sums_early=}: {what}"] = digest(value)
     assert digests == {name: each[rank.index] for name, each in recording["digests"].items()}
 
 

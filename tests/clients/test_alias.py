@@ -21,7 +21,18 @@ assert importlib.util.find_spec("deep_ep") is not None
 assert (EventHandle, EventOverlap) == (deep_ep_fast.EventHandle, deep_ep_fast.EventOverlap)
 for name in ("Buffer", "Config", "ElasticBuffer", "EPHandle", "EventOverlap", "topk_idx_t"):
     assert getattr(deep_ep, name) is getattr(deep_ep_fast, name)
-assert not hasattr(deep_ep, "HybridEPBuffer")  # Frameworks would take it for support.
+import deep_ep.buffers.legacy, deep_ep_cpp, hybrid_ep_cpp
+from deep_ep.buffer import Buffer
+from deep_ep.buffers.elastic import ElasticBuffer
+from deep_ep.buffers.ep import EPBuffer, EPHandle
+from deep_ep.hybrid_ep_buffer import HybridEPBuffer, indices_to_map
+from deep_ep.utils.event import EventOverlap
+for value in (Buffer, ElasticBuffer, EPBuffer, HybridEPBuffer, indices_to_map, EventOverlap):
+    assert value is getattr(deep_ep, value.__name__) is getattr(deep_ep_fast, value.__name__)
+assert deep_ep.buffers.legacy.Buffer is Buffer and importlib.util.find_spec("deep_ep.buffer")
+assert deep_ep_cpp.EventHandle is deep_ep._C.EventHandle is EventHandle
+assert hasattr(hybrid_ep_cpp.HybridEpConfigInstance(), "topk")
+assert deep_ep.__version__ == "2.5.0" != deep_ep_fast.__version__
 print("ours")
 """
 
@@ -53,7 +64,8 @@ def test_a_command_that_does_not_exist_is_named():
 
 def test_the_folder_for_an_image_holds_nothing_else(run):
     folder = CliRunner().invoke(app, ["alias-path"]).stdout.strip()
-    assert [entry.name for entry in Path(folder).iterdir()] == ["deep_ep"]
+    modules = {entry.stem for entry in Path(folder).iterdir()} - {"__pycache__"}
+    assert modules == {"deep_ep", "deep_ep_cpp", "hybrid_ep_cpp"}
     assert run(sys.executable, "-c", IS_OURS, first=[folder]).stdout == "ours\n"
 
 

@@ -23,10 +23,29 @@ def test_within_a_node(stub_ranks, mode, variables):
     assert check_random_cases(stub_ranks, target, 15, mode=mode, **SIZES).total() == 15
 
 
+@pytest.mark.parametrize("mode", ["ep", "hybrid"])
+@pytest.mark.parametrize(
+    ("options", "count"),
+    [({}, 12), ({"on_timeout": "fallback"}, 3), ({"backend": "check"}, 3)],
+    ids=["fast", "fallback", "check"],
+)
+def test_the_other_two_classes(stub_ranks, mode, options, count):
+    target = Target("stub_cuda", options=options)
+    assert check_random_cases(stub_ranks, target, count, count, mode=mode, **SIZES).total() == count
+
+
 def test_the_tokens_decide_which_protocol_a_large_call_takes(stub_ranks):
     with few_decode_tokens(stub_ranks, 10):
         ran = check_random_cases(stub_ranks, Target("stub_cuda"), 25, 1, mode="elastic", **SIZES)
     assert ran.total() == 25
+
+
+def test_check_accepts_the_decode_kernels_handle_in_a_large_call(stub_ranks):
+    sizes = {"num_tokens": [3, 3], "token_limits": [600, 600], "syncs": False, "expands": True}
+    case = Case([0, 0], 0, [Step(ELASTIC_DISPATCH, 16, "bfloat16", **sizes)])
+    assert check_case(stub_ranks, Target("stub_cuda", options={"backend": "check"}), case) == {
+        "check"
+    }
 
 
 @pytest.mark.parametrize("syncs", [True, False])
@@ -37,7 +56,7 @@ def test_a_rank_without_tokens_has_room_to_count_many_experts(stub_ranks, syncs)
     check_case(stub_ranks, Target("stub_cuda"), Case([0, 0], 0, [step]))
 
 
-@pytest.mark.parametrize("mode", ["throughput", "elastic", "low latency"])
+@pytest.mark.parametrize("mode", ["throughput", "elastic", "low latency", "ep"])
 def test_between_nodes(stub_ranks, mode):
     nodes = {"topologies": [[0, 1, 0]], **SIZES}
     assert check_random_cases(stub_ranks, Target("stub_cuda"), 6, mode=mode, **nodes).total() == 6

@@ -13,11 +13,20 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import deep_ep_fast as ep
+import stub_cuda
 from deep_ep_fast import routes
 from deep_ep_fast.cuda import decode, stages, throughput
+from deep_ep_fast.runtime import comparison
 
 TIMEOUT, SHORT = 30, 1
 SHARED_GROUP = "shared"
+_POOLS = {  # By the name of a test's first parameter.
+    "rank": "pool",
+    "anywhere": "any_pool",
+    "gpu": "gpu_pool",
+    "cpu": "cpu_pool",
+    "stub": "stub_ranks",
+}
 TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
 
 
@@ -29,9 +38,7 @@ def on_ranks(num_ranks, fresh=True, timeout=120):
 
     def decorate(body):
         pool_name, *others = inspect.signature(body).parameters
-        pool_name = {"rank": "pool", "gpu": "gpu_pool", "cpu": "cpu_pool", "stub": "stub_ranks"}[
-            pool_name
-        ]
+        pool_name = _POOLS[pool_name]
 
         @functools.wraps(body)
         def test(**fixtures):
@@ -56,6 +63,13 @@ def _call_body(rank, test, *arguments):
 def options_for(rank):
     """On a GPU these demand the fast path, so that a fallback cannot pass for it."""
     return {"backend": "fast" if rank.device.type == "cuda" else "reference", "timeout": TIMEOUT}
+
+
+def new(rank, name, *arguments, **options):
+    """A buffer of that class, also on the stub driver."""
+    if "STUB_DRIVER" in os.environ:
+        return getattr(stub_cuda, name)(rank.group, *arguments, **options)
+    return getattr(ep, name)(rank.group, *arguments, **options_for(rank) | options)
 
 
 def new_buffer(rank, *arguments, **options):
@@ -213,7 +227,7 @@ def few_decode_tokens(pool, count):
 
 
 def _set_decode_tokens(_rank, count):
-    for module in (routes, decode, throughput):
+    for module in (routes, decode, throughput, comparison):
         module.MAX_DECODE_TOKENS = count
     routes.layout_for.cache_clear()
 

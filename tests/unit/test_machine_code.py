@@ -28,7 +28,7 @@ BUDGETS = {
     "decode/(decode|padded)_.*": (128, 16),
     "decode/mask": (32, 0),
     "local/expand": (88, 0),
-    "local/(reduce|sum_returns)": (128, 0),
+    "local/(reduce|sum_nodes|sum_returns)": (128, 0),
     "local/(address|index)_returns": (40, 0),
     # These include the test transport.
     "rdma-.*/(exchange_headers|open_move|mask)": (176, 0),

@@ -1,6 +1,7 @@
-"""Plays `ElasticBuffer` steps on one rank: plainly, or as replays of a graph."""
+"""Plays steps that go by expert ids on one rank: plainly, deferred, or as replays of a graph."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -11,8 +12,11 @@ from ..cases import ELASTIC_COMBINE, ELASTIC_DISPATCH, Case, Step
 from ..low_latency.driver import Driver as LowLatencyDriver
 from ..results import Results, on_cpu
 from ..values import EARLIER_STATISTICS, Inputs
+from . import hybrid
 from .inputs import CaseInputs
 from .received import HandleAttributes, Received
+
+_Made = tuple[Any, Callable[..., None]]  # What a call has returned, and what keeps its results.
 
 
 class _Sums(NamedTuple):
@@ -35,6 +39,8 @@ class Driver:
         self._handles: dict[int, Any] = {}
         self._results: dict[int, tuple[Any, ...]] = {}
         self._graphs: dict[int, tuple[graphs.RoundTrip, list[tuple[Any, ...]]]] = {}
+        self._ids: dict[int, Tensor] = {}
+        self._waits: dict[int, tuple[int, Callable[[], None]]] = {}  # And before which step.
         self.inputs = CaseInputs(case)
 
     def call(self, index: int, given: list[Inputs]) -> None:
@@ -44,6 +50,17 @@ class Driver:
             self._call(index, given[index])
         elif step.operation == ELASTIC_DISPATCH:
             self._replay(index, step.graph, (given[index], given[index + 1]))
+
+    def wait_for_those_due(self, index: int) -> None:
+        """Before that step, which may need a handle. The latest comes first."""
+        step = self._case.steps[index]
+        for made, (due, _) in reversed(list(self._waits.items())):
+            if due <= index or made == step.source or step.graph is not None:
+                self._waits.pop(made)[1]()
+
+    def wait_for_all(self) -> None:
+        while self._waits:
+            self._waits.popitem()[1][1]()
 
     def read(self, index: int) -> Results:
         step, extent = self._case.steps[index], self.inputs.extent(index, self._rank)
@@ -61,6 +78,8 @@ class Driver:
         step, buffer = self._case.steps[index], self._buffer(index)
         if not self._case.steps[self.inputs.source(index)].syncs:
             self._low_latency.make_room(1, is_replay=False)
+        if step.front == "HybridEPBuffer":
+            return self._call_hybrid(buffer, index, step, given)
         options = {
             "num_sms": 0 if step.num_sms is None else step.num_sms[self._rank],
             "previous_event": buffer.capture() if step.previous_event else None,
@@ -68,14 +87,40 @@ class Driver:
             "allocate_on_comm_stream": step.allocate_on_comm_stream,
         }
         call = self._combine if step.operation == ELASTIC_COMBINE else self._dispatch
-        event = call(buffer, index, step, given, options)
-        assert (event.event is not None) == step.async_finish, f"event.event is {event.event}"
-        if step.async_finish:
-            event.current_stream_wait()
+        if step.wait_delays is None:
+            (*results, event), keep = call(buffer, index, step, given, options)
+            keep(*results)
+            assert (event.event is not None) == step.async_finish, f"event.event is {event.event}"
+            if step.async_finish:
+                event.current_stream_wait()
+            return
+        options |= {"async_with_compute_stream": True, "defer_epilogue": True}
+        late = [torch.full_like(bias, torch.nan) for bias in given.biases]
+        event, keep = call(buffer, index, step, replace(given, biases=late), options)
+
+        def wait() -> None:
+            for target, bias in zip(late, given.biases, strict=True):
+                target.copy_(bias)
+            keep(*event.wait())
+
+        if (delay := step.wait_delays[self._rank]) and step.graph is None:
+            self._waits[index] = index + 1 + delay, wait
+        else:
+            wait()
+
+    def _call_hybrid(self, buffer: Any, index: int, step: Step, given: Inputs) -> None:
+        source = self.inputs.source(index)
+        if step.operation == ELASTIC_COMBINE:
+            self._results[index] = (hybrid.combine(buffer, given, self._handles[source]),)
+            return
+        if given.topk_idx is not None:
+            self._ids[index], self._handles[index] = given.topk_idx, None
+        made = self._case.steps[source], given, self._ids[source], self._handles[source]
+        self._results[index], self._handles[index] = hybrid.dispatch(buffer, step, *made)
 
     def _dispatch(
         self, buffer: Any, index: int, step: Step, given: Inputs, options: dict[str, Any]
-    ) -> Any:
+    ) -> _Made:
         statistics, is_first = None, step.operation == ELASTIC_DISPATCH
         if step.has_statistics:
             size = (step.experts_per_rank,)
@@ -97,7 +142,7 @@ class Driver:
             }
             if step.max_rows:
                 routing["max_rows"] = step.max_rows
-        x, ids, weights, handle, event = buffer.dispatch(
+        returned = buffer.dispatch(
             given.x if given.scales is None else (given.x, given.scales),
             topk_weights=given.weights,
             do_zero_padding=step.zeroes_gaps,
@@ -105,18 +150,21 @@ class Driver:
             **routing,
             **options,
         )
-        rows, scales = x if isinstance(x, tuple) else (x, None)
-        self._results[index] = (Received(rows, scales, ids, weights),)
-        if is_first:
-            self._handles[index] = handle
-            attributes = [getattr(handle, name) for name in HandleAttributes._fields[:-2]]
-            attributes += handle.overflowed if step.max_rows else None, statistics
-            self._results[index] += (HandleAttributes._make(attributes),)
-        return event
+
+        def keep(x: Any, ids: Tensor | None, weights: Tensor | None, handle: Any) -> None:
+            rows, scales = x if isinstance(x, tuple) else (x, None)
+            self._results[index] = (Received(rows, scales, ids, weights),)
+            if is_first:
+                self._handles[index] = handle
+                attributes = [getattr(handle, name) for name in HandleAttributes._fields[:-2]]
+                attributes += handle.overflowed if step.max_rows else None, statistics
+                self._results[index] += (HandleAttributes._make(attributes),)
+
+        return returned, keep
 
     def _combine(
         self, buffer: Any, index: int, step: Step, given: Inputs, options: dict[str, Any]
-    ) -> Any:
+    ) -> _Made:
         x, weights = given.x, given.weights
         if step.places[self._rank] == "buffer.memory()" and hasattr(buffer, "memory"):
             with buffer.memory():
@@ -126,11 +174,8 @@ class Driver:
         if weights is not None and self._case.steps[step.source].expands:
             weights = weights[:, 0]
         bias = given.biases[0] if len(given.biases) == 1 else tuple(given.biases) or None
-        rows, weights, event = buffer.combine(
-            x, self._handles[step.source], weights, bias, **options
-        )
-        self._results[index] = (_Sums(rows, weights),)
-        return event
+        returned = buffer.combine(x, self._handles[step.source], weights, bias, **options)
+        return returned, lambda *sums: self._results.update({index: (_Sums(*sums),)})
 
     def _replay(self, index: int, first: int, given: tuple[Inputs, Inputs]) -> None:
         if first == index:

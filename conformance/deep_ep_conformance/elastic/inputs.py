@@ -31,6 +31,9 @@ class CaseInputs:
     def source(self, index: int) -> int:
         return index if index in self._ids else self._case.steps[index].source
 
+    def ids(self, index: int, rank: int) -> Tensor:
+        return torch.from_numpy(self._ids[index][rank].astype(self._case.steps[index].index_type))
+
     def extent(self, index: int, rank: int) -> Extent:
         source, num_ranks = self.source(index), self._case.num_ranks
         step = self._case.steps[source]
@@ -63,7 +66,7 @@ class CaseInputs:
         if step.operation != ELASTIC_COMBINE:
             inputs = rows_to_move(random, step, num_tokens)
             if step.operation == ELASTIC_DISPATCH:
-                inputs.topk_idx = torch.from_numpy(self._ids[index][rank].astype(step.index_type))
+                inputs.topk_idx = self.ids(index, rank)
             if step.has_weights:
                 inputs.weights = numbers(random, num_tokens, source.topk, "float32")
             return inputs

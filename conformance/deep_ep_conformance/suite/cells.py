@@ -10,7 +10,7 @@ from ..strategies import Mode
 # A promise is a class of guarantees. DeepEP makes the first too, and only this library the rest.
 DEEPEP, ROW_ORDER, ANY_SHAPE, ERRORS = PROMISES = ("deepep", "row order", "any shape", "errors")
 ONE_NODE, SEVERAL_NODES = TOPOLOGIES = ("one node", "several nodes")
-MODES: tuple[Mode, ...] = ("throughput", "low latency", "elastic", "mixed")
+MODES: tuple[Mode, ...] = ("throughput", "low latency", "elastic", "ep", "hybrid", "mixed")
 
 _DEEPEP_HIDDEN, _DEEPEP_EXPERTS_PER_RANK = 2048, 4
 
@@ -62,9 +62,10 @@ def all_cells() -> list[Cell]:
     kinds, few, many, product = ("BF16", "FP8"), (2, 8), (9, 64), itertools.product
     rows = [
         *product([DEEPEP], MODES[:3], kinds, [(1, 1), few], TOPOLOGIES),
+        *product([DEEPEP], ["ep"], kinds, [few], TOPOLOGIES),
         *product([ROW_ORDER], ["low latency"], kinds, [few], TOPOLOGIES),
         *product([ANY_SHAPE], MODES, ["any"], [(1, 8), many], TOPOLOGIES),
-        *product([ERRORS], MODES[:3], ["BF16"], [(2, 2)], TOPOLOGIES),
+        *product([ERRORS], MODES[:-1], ["BF16"], [(2, 2)], TOPOLOGIES),
     ]
     return list(map(Cell._make, rows))
 
@@ -96,6 +97,7 @@ def _plain(step: Step, earlier: list[Step], case: Case, profile: Profile) -> Ste
         num_sms=None,
         allocate_on_comm_stream=step.allocate_on_comm_stream and is_overlapped,
         hook_delays=step.hook_delays and [0] * case.num_ranks,
+        wait_delays=step.wait_delays and step.wait_delays[:1] * case.num_ranks,
         out_form=step.out_form and "contiguous",
     )
 

@@ -4,13 +4,14 @@ import logging
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from ..buffers import Buffers, Target
-from ..cases import LOW_LATENCY_DISPATCH, Case, Step
+from ..cases import FRONTS, LOW_LATENCY_DISPATCH, Case, Step
 from ..pool import Rank
 
 BAD_ID, ABSENCE = MISTAKES = ("an expert id out of range", "a rank that makes no call")
@@ -76,9 +77,15 @@ def _dispatcher(buffers: Buffers, case: Case, mode: str, ids: torch.Tensor) -> C
         torch.ones_like(ids, dtype=torch.float32),
         case.num_ranks * _EXPERTS_PER_RANK,
     )
-    if mode == "elastic":
-        elastic = buffers.elastic(Step("", 0, ""))
-        return lambda: elastic.dispatch(x, ids, weights, None, num_experts, _TOKENS)
+    if mode in FRONTS:
+        elastic = buffers.elastic(Step("", 0, "", front=FRONTS[mode]))
+        if mode == "hybrid":
+            routing = {"topk_idx": ids, "topk_weights": weights, "num_of_experts": num_experts}
+            return lambda: elastic.dispatch_with_permute(hidden=x, **routing)
+        dispatch = partial(elastic.dispatch, x, ids, weights, None, num_experts, _TOKENS)
+        if mode == "ep":
+            return lambda: dispatch(async_with_compute_stream=True, defer_epilogue=True).wait()
+        return dispatch
     buffer = buffers.classic(case)
     if mode == "low latency":
         return lambda: buffer.low_latency_dispatch(x, ids, _TOKENS, num_experts)

@@ -13,6 +13,8 @@ _NEEDS = {  # The methods that each mode needs.
     "throughput": ["Buffer.dispatch"],
     "low latency": ["Buffer.low_latency_dispatch"],
     "elastic": ["ElasticBuffer.dispatch"],
+    "ep": ["EPBuffer.dispatch"],
+    "hybrid": ["HybridEPBuffer.dispatch_with_permute"],
     "mixed": ["Buffer.low_latency_dispatch", "ElasticBuffer.dispatch"],
 }
 

@@ -1,6 +1,7 @@
-// The local kernels of a combine in which ranks or nodes may not form partial sums. The rows then
-// go back as a dispatch of their own, each to its token's rank, where `sum_returns` adds them up.
-// The token metadata of such a row is 1 + its top-k slot, and then K weights if there are any.
+// The local kernels of a combine in which ranks or nodes may not form partial sums, or whose biases
+// come later. The rows then go back as a dispatch of their own, each to its token's rank, where
+// `sum_returns` adds them up. The token metadata of such a row is 1 + its top-k slot, and then K
+// weights if there are any.
 #pragma once
 
 #include "reduce.cuh"
@@ -38,6 +39,39 @@ __device__ inline void index_returns(const Group&, const ElasticArgs& args) {
   for (u32 row = grid_thread(); row < args.num_rows; row += grid_threads()) {
     const u32 slot = *token_meta_of(args, row) - 1;
     if (slot < args.num_tokens * args.topk) at<u32>(args.scratch)[slot] = row;
+  }
+}
+
+// Replaces a token's rows from each node by their sum, in the place of the last, as if that node
+// had added them up before it sent them.
+__device__ inline void sum_nodes(const Group& group, const ElasticArgs& args) {
+  if (!have_rows_arrived(group)) return;
+  for (u32 token = grid_warp(); token < args.num_tokens; token += grid_warps()) {
+    u32* const rows = at<u32>(args.scratch) + token * args.topk;
+    const u32* const experts = at<u32>(args.routes.sent_ids) + token * args.topk;
+    const auto node_of = [&](u32 k) -> i32 {
+      if (k >= args.topk || rows[k] >= args.num_rows) return -1;
+      return group.topology->node[args.by_experts_per_rank.quotient(experts[k])];
+    };
+    for (u32 last = args.topk; last-- > 0;) {
+      const i32 node = node_of(last);
+      if (node < 0) continue;
+      const auto term = [&](u32 k) { return node_of(k) == node ? term_of(args, rows, k) : 0; };
+      const auto weights = [&](u32 k) {
+        return node_of(k) == node ? reinterpret_cast<u64>(token_meta_of(args, rows[k]) + 1) : 0;
+      };
+      sum_units<Float32, u32>(last + 1, weights, {weights(last), {}, Reuse::kLikely},
+                              4 * (args.token_meta_words - 1));
+      with_element(args.element, [&](auto element) {
+        sum_many<decltype(element)>(last + 1, term, {term(last), {}, Reuse::kLikely},
+                                    args.row_bytes);
+      });
+      __syncwarp();  // Lanes read entries of `rows` that other lanes clear.
+      for (u32 k = lane_id(); k < last; k += 32) {
+        if (node_of(k) == node) rows[k] = kNoSlot;
+      }
+      __syncwarp();
+    }
   }
 }
 

@@ -8,7 +8,8 @@ Read the modules in this order:
 
     rows         the two things that happen to rows: they are copied, or summed
     throughput   `Buffer`: layout, dispatch, dispatch with a handle, and combine
-    elastic      `ElasticBuffer`: compact and expanded dispatch, and three orders of summation
+    elastic      `EPBuffer` and `ElasticBuffer`: two layouts, and three orders of summation
+    hybrid       `HybridEPBuffer`: the same, routed by a map of all experts
     low_latency  `Buffer.low_latency_dispatch` and `low_latency_combine`, with masks
     fp8          the casts that a low-latency dispatch applies
 
@@ -56,6 +57,6 @@ to both ranks, so it gets the sum of two rows:
 [[[10.0], [220.0]], [[300.0]]]
 """
 
-from . import elastic, fp8, low_latency, rows, throughput
+from . import elastic, fp8, hybrid, low_latency, rows, throughput
 
-__all__ = ["elastic", "fp8", "low_latency", "rows", "throughput"]
+__all__ = ["elastic", "fp8", "hybrid", "low_latency", "rows", "throughput"]

@@ -1,5 +1,7 @@
 """`ElasticBuffer`. It routes by `topk_idx` itself, and delivers in one of two layouts.
 
+`EPBuffer` computes the same. With `defer_epilogue`, the biases are what they are at the wait.
+
 The *compact* layout has one row for each token that has an expert on the rank, as in throughput
 mode. The *expanded* layout has one row for each slot, grouped by expert, ready for a grouped GEMM.
 

@@ -268,3 +268,11 @@ def Buffer(*arguments, **options):
 
 def ElasticBuffer(*arguments, **options):
     return _build(ep.ElasticBuffer, *arguments, **options)
+
+
+def EPBuffer(*arguments, **options):
+    return _build(ep.EPBuffer, *arguments, **options)
+
+
+def HybridEPBuffer(*arguments, **options):
+    return _build(ep.HybridEPBuffer, *arguments, **options)
