@@ -34,5 +34,8 @@ format: .venv/installed
 .venv/installed: pyproject.toml constraints.txt CMakeLists.txt $(wildcard csrc/*.h csrc/host/*)
 	test -d .venv || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable ".[cu13,dev,clients]"
+	@# The tests need only torchtitan's model code, and none of its data loaders or loggers.
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --no-deps \
+		$(foreach name,torchtitan torch_remat spmd_types,"$(name); python_version >= '3.11'")
 	$(BIN)/deep-ep-fast --help >/dev/null
 	touch $@

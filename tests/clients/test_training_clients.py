@@ -3,8 +3,6 @@
 Each test takes the version that is installed, and is skipped if that lacks what it tests.
 """
 
-import importlib.util
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -14,6 +12,7 @@ import torch.distributed as dist
 import deep_ep_fast as ep
 from deep_ep_conformance import RankPool
 from dense_moe import HIDDEN, TOPK, DenseMoE, run_experts
+from frameworks import MEGATRON_BUFFERS, fresh_ranks, import_megatron, megatron_source, source_of
 from support import assert_same, options_for, variables
 
 pytestmark = pytest.mark.busy
@@ -23,25 +22,12 @@ GROWING = [[19, 7], [19, 45], [3, 45]]  # One rank's batch grows, and it alone b
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def fresh_pool(request):
-    """The frameworks keep their buffers in globals."""
-    if request.param == "cuda":
-        request.getfixturevalue("shared_gpu")
-    # Compiling Megatron's small helpers would take most of the time.
-    environment = {"TORCHDYNAMO_DISABLE": "1"}
-    if request.param == "cpu":
-        environment["CUDA_VISIBLE_DEVICES"] = ""
-    with RankPool(2, request.param, environment=environment) as pool:
+    with fresh_ranks(request) as pool:
         yield pool
 
 
-def source_of(package, path):
-    if (spec := importlib.util.find_spec(package)) is None:
-        pytest.skip(f"{package} is not installed")
-    return Path(next(iter(spec.submodule_search_locations)), path).read_text()
-
-
-def train_with_megatron(rank, backend):
-    ep.install_alias()
+def train_with_megatron(rank, backend, capacity):
+    import_megatron(rank)
     from megatron.core.transformer import TransformerConfig
     from megatron.core.transformer.moe import fused_a2a
     from megatron.core.transformer.moe.token_dispatcher import MoEFlexTokenDispatcher
@@ -59,11 +45,13 @@ def train_with_megatron(rank, backend):
         expert_model_parallel_size=rank.count,
         add_bias_linear=False,
     )
+    if capacity:  # The config takes these only with Transformer Engine, which the experts need.
+        config.moe_expert_rank_capacity_factor, config.moe_use_grouped_tensor = capacity, True
     alone, _ = dist.new_subgroups(1)
     groups = SimpleNamespace(ep=rank.group, expt_tp=alone, tp_ep=rank.group)
     dispatcher = MoEFlexTokenDispatcher(4, [4 * rank.index + i for i in range(4)], config, groups)
 
-    for step, counts in enumerate(GROWING):
+    for step, counts in enumerate([[19, 19], [45, 45], [3, 3]] if capacity else GROWING):
         x, router, up, down = leaves = dense.leaves(counts)
         weights, ids = dense.route(x, router)
         probs = weights.new_zeros(len(x), dense.num_experts).scatter(1, ids, weights)
@@ -72,18 +60,24 @@ def train_with_megatron(rank, backend):
             sent = dispatcher.dispatch_preprocess(x, probs > 0, probs)
             received = dispatcher.token_dispatch(*sent, *overlaps)
         rows, per_expert, row_weights = dispatcher.dispatch_postprocess(*received)
-        rows = run_experts(rows, per_expert.tolist(), up, down) * row_weights[:, None]
+        used, spare = int(per_expert.sum()), len(rows) - int(per_expert.sum())
+        rows = run_experts(rows[:used], per_expert.tolist(), up, down) * row_weights[:used, None]
+        rows = torch.nn.functional.pad(rows, (0, 0, 0, spare))
         y = dispatcher.token_combine(dispatcher.combine_preprocess(rows), *overlaps)
         dense.assert_matches(counts, dispatcher.combine_postprocess(y), leaves)
-    return (fused_a2a._buffer if backend == "deepep" else fused_a2a._elastic_buffer).backend
+    assert not (capacity and dispatcher._comm_manager.over_budget)
+    return getattr(fused_a2a, MEGATRON_BUFFERS[backend]).backend
 
 
-@pytest.mark.parametrize("backend", ["deepep", "deepepv2"])
-def test_megatrons_flex_dispatcher(fresh_pool, backend):
-    source = source_of("megatron", "core/transformer/moe/token_dispatcher.py")
-    if backend == "deepepv2" and (backend not in source or fresh_pool.device == "cpu"):
-        pytest.skip("the V2 manager needs megatron-core 0.21 and a GPU")
-    ran_on = fresh_pool.run(train_with_megatron, backend)
+# Each expert is padded to 256 rows, so these few tokens need a large factor.
+@pytest.mark.parametrize(
+    ("backend", "capacity"), [*((name, None) for name in MEGATRON_BUFFERS), ("hybridep", 128.0)]
+)
+def test_megatrons_flex_dispatcher(fresh_pool, backend, capacity):
+    source = megatron_source()
+    if backend not in source or (capacity and "rank_capacity" not in source):
+        pytest.skip("this needs megatron-core 0.21")
+    ran_on = fresh_pool.run(train_with_megatron, backend, capacity)
     assert ran_on == ["fast" if fresh_pool.device == "cuda" else "reference"] * 2
 
 
