@@ -7,6 +7,7 @@ from functools import partial
 
 import torch
 
+import classes
 import decoding
 import timing
 from subjects import Figures, Subject
@@ -45,10 +46,12 @@ def classic(subject: Subject, workload: Workload, batch: Batch, num_sms: int) ->
     return _time(calls_on, subject, workload)
 
 
-def elastic(subject: Subject, workload: Workload, batch: Batch, num_sms: int) -> Figures:
+def elastic(
+    subject: Subject, workload: Workload, batch: Batch, num_sms: int, name: str = "ElasticBuffer"
+) -> Figures:
     """In the expanded layout, which has the most kernels."""
     hidden, topk, num_experts, _ = workload.shape
-    buffer = subject.elastic_buffer(num_max_tokens_per_rank=128, hidden=hidden, num_topk=topk)
+    buffer = subject.elastic_buffer(name, num_max_tokens_per_rank=128, hidden=hidden, num_topk=topk)
 
     def calls_on(batch: Batch) -> Calls:
         dispatch = partial(buffer.dispatch, *batch, None, num_experts, num_sms=_SMS, do_expand=True)
@@ -61,6 +64,11 @@ def elastic(subject: Subject, workload: Workload, batch: Batch, num_sms: int) ->
         }
 
     return _time(calls_on, subject, workload)
+
+
+def hybrid(subject: Subject, workload: Workload, batch: Batch, num_sms: int) -> Figures:
+    buffer = classes.hybrid_buffer(subject, workload._replace(tokens=128), _SMS)
+    return _time(partial(classes.hybrid_calls, subject, workload, buffer=buffer), subject, workload)
 
 
 def _time(calls_on: Callable[[Batch], Calls], subject: Subject, workload: Workload) -> Figures:

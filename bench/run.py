@@ -1,4 +1,4 @@
-"""Times both modes, ElasticBuffer and a whole layer. Runs alone, or under torchrun or srun.
+"""Times each class of buffer, and a whole layer. Runs alone, or under torchrun or srun.
 
 Beside the fast path it times a plain copy, the reference, and DeepEP if that can be imported.
 It also measures their memory. sweeps.py says how the options combine.
@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
+import classes
 import decoding
 import host
 import layer
@@ -48,10 +49,14 @@ SUITES = {
     "expanded": Suite(throughput.expanded, "ElasticBuffer", sweeps.sm_counts),
     "overlapped": Suite(throughput.overlapped, "ElasticBuffer", sweeps.sm_counts),
     "budgeted": Suite(throughput.budgeted, "ExpertParallel", sweeps.sm_counts),  # Only ours.
+    "classes": Suite(classes.side_by_side, "ExpertParallel", sweeps.sm_counts),
+    "deferred": Suite(classes.deferred, "EPBuffer", sweeps.sm_counts),
     "low-latency": Suite(decoding.low_latency, "Buffer", sweeps.all_decoding, decoding.least_bytes),
     "elastic-decoding": Suite(decoding.elastic, "ElasticBuffer", sweeps.all_decoding),
     "host": Suite(host.classic, "Buffer", sweeps.smallest_decoding),
     "elastic-host": Suite(host.elastic, "ElasticBuffer", sweeps.smallest_decoding),
+    "ep-host": Suite(partial(host.elastic, name="EPBuffer"), "EPBuffer", sweeps.smallest_decoding),
+    "hybrid-host": Suite(host.hybrid, "ExpertParallel", sweeps.smallest_decoding),
     "layer": Suite(layer.step, "ExpertParallel", sweeps.sm_counts),
 }
 

@@ -32,8 +32,8 @@ class Subject(NamedTuple):
         group, sizes = self.group or dist.group.WORLD, (_DEEPEP_BUFFER_BYTES, num_rdma_bytes)
         return self.module.Buffer(group, *sizes, **keywords, **self.options)
 
-    def elastic_buffer(self, **keywords: Any) -> Any:
-        return self.module.ElasticBuffer(dist.group.WORLD, **keywords, **self.options)
+    def elastic_buffer(self, name: str = "ElasticBuffer", **keywords: Any) -> Any:
+        return getattr(self.module, name)(dist.group.WORLD, **keywords, **self.options)
 
     def time(self, calls: dict[str, Callable[[], object]], in_graph: bool = False) -> Figures:
         """The reference cannot be captured."""

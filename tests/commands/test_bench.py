@@ -6,7 +6,16 @@ import sys
 from importlib import import_module
 from pathlib import Path
 
-SUITES = ["throughput", "elastic", "expanded", "low-latency", "elastic-decoding", "growth"]
+SUITES = [
+    "throughput",
+    "elastic",
+    "expanded",
+    "classes",
+    "deferred",
+    "low-latency",
+    "elastic-decoding",
+    "growth",
+]
 OPTIONS = "--ranks 2 --models gpt-oss --sms 4 2 --tokens 100 9 --decoding-tokens 1 2"
 
 
@@ -17,7 +26,7 @@ def test_one_command_writes_json_a_table_and_plots(tmp_path):
     records = json.loads((tmp_path / "results.json").read_text())["records"]
     assert list(dict.fromkeys(record["suite"] for record in records)) == SUITES
     figures = [item for record in records for item in record["figures"].items()]
-    assert all(value > 0 for name, value in figures if "MiB" not in name)
+    assert all(value > 0 for name, value in figures if "MiB" not in name and "%" not in name)
     few, many = (record["figures"] for record in records if record["suite"] == "growth")
     assert many["peak, MiB"] > many["rows, MiB"] > 5 * few["rows, MiB"]
     assert "| plain copy |" in printed and (tmp_path / "results.md").read_text() in printed
