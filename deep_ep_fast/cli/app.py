@@ -95,7 +95,7 @@ def run_conformance(
     ] = None,
     mode: Annotated[
         str | None,
-        typer.Option(metavar="throughput|low-latency|elastic|mixed", help="Test only this one."),
+        typer.Option(help="Test only one: throughput, low-latency, elastic, ep, hybrid or mixed."),
     ] = None,
     require: Annotated[
         str | None, typer.Option(metavar="fast", help="Fail if the module runs its reference.")
