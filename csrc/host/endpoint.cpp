@@ -77,6 +77,13 @@ cu::Address Endpoint::map(const MemoryHandle& memory) {
   return mapped_recv_buffers_.emplace_back(Mapping::open(memory)).address;
 }
 
+void Endpoint::unmap_last() {
+  const cu::ContextScope scope(context_);
+  const cu::RelaxedCaptureScope relaxed;
+  mapped_recv_buffers_.back().close();
+  mapped_recv_buffers_.pop_back();
+}
+
 void Endpoint::connect(int peer, const MemoryHandle& region) {
   const cu::ContextScope scope(context_);
   const cu::Address address = mapped_regions_.emplace_back(Mapping::open(region)).address;

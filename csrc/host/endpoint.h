@@ -51,6 +51,7 @@ class Endpoint : public Queue {
 
   // Nothing if there is no memory. The buffer stays until `release`, unless it is dropped at once.
   std::optional<std::pair<cu::Address, MemoryHandle>> add_recv_buffer(u64 bytes);
+  void unmap_last();  // Undoes a `map`.
   void drop_last_recv_buffer() { recv_buffers_.pop_back(); }
   cu::Address map(const MemoryHandle& memory);
 

@@ -34,9 +34,7 @@ cu::MemoryLocation this_device() {
   return location;
 }
 
-// From here on, the mapping alone keeps the memory alive in this process.
-Mapping map_and_release(cu::PhysicalMemory memory, u64 bytes) {
-  const Finally release{[=] { driver().release_physical.unchecked(memory); }};
+Mapping map(cu::PhysicalMemory memory, u64 bytes) {
   const cu::MemoryAccess access{this_device(), cu::kReadAndWrite};
   Mapping mapping{0, bytes};
   driver().reserve_addresses(&mapping.address, bytes, kPageBytes, 0, 0);
@@ -77,7 +75,9 @@ Mapping Mapping::open(const MemoryHandle& handle) {
     const Finally close_ours{[=] { ::close(ours); }};
     driver().import_physical(&memory, reinterpret_cast<void*>(ours), cu::kDescriptorHandle);
   }
-  return map_and_release(memory, handle.bytes);
+  // The mapping alone keeps the memory alive in this process.
+  const Finally release{[=] { driver().release_physical.unchecked(memory); }};
+  return map(memory, handle.bytes);
 }
 
 void Mapping::close() const {
@@ -99,24 +99,28 @@ Allocation::Allocation(cu::Handle context, u64 bytes, HandleKind kind) : context
   const auto location =
       kind == kHostDescriptor ? cu::MemoryLocation{cu::kNumaLocation, 0} : this_device();
   const cu::MemoryProperties properties{cu::kPinned, type, location, {}};
-  cu::PhysicalMemory memory;
-  driver().create_physical(&memory, handle.bytes, &properties, 0);
+  driver().create_physical(&memory_, handle.bytes, &properties, 0);
   Descriptor ours{getpid(), -1};
   void* const exported = kind == kFabric ? static_cast<void*>(&handle.words) : &ours.number;
-  const cu::Result result = driver().export_physical.unchecked(exported, memory, type, 0);
-  if (result != cu::kSuccess) driver().release_physical(memory);
-  cu::check(result, driver().export_physical.symbol);
+  try {
+    driver().export_physical(exported, memory_, type, 0);
+    address = map(memory_, handle.bytes).address;
+  } catch (const CudaError&) {
+    close(ours.number);
+    driver().release_physical.unchecked(memory_);
+    throw;
+  }
   if (kind != kFabric) std::memcpy(&handle.words, &ours, sizeof(ours));
-  address = map_and_release(memory, handle.bytes).address;
 }
 
 Allocation::~Allocation() {
-  cu::release_in_background(context, [address = address, handle = handle] {
+  cu::release_in_background(context, [address = address, handle = handle, memory = memory_] {
     if (handle.kind == kIpc) return driver().free(address);
     Descriptor ours;
     std::memcpy(&ours, &handle.words, sizeof(ours));
     if (handle.kind != kFabric) close(ours.number);
     Mapping{address, handle.bytes}.close();
+    driver().release_physical(memory);
   });
 }
 

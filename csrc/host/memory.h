@@ -34,6 +34,10 @@ class Allocation {
   const cu::Handle context;
   cu::Address address;
   MemoryHandle handle{};
+
+ private:
+  // Held to the end, since peers import late, and a fabric handle is no reference of its own.
+  cu::PhysicalMemory memory_{};
 };
 
 }  // namespace deep_ep_fast

@@ -28,10 +28,15 @@ void layout(Queue& queue, u64 stream, u64 topk_idx, i32 num_tokens, i32 topk, u3
   batch.launch(index_bytes == 8 ? "layout_int64" : "layout_int32", {1, kCountingThreads, 0}, &args);
 }
 
-void try_sharing(int device, HandleKind kind) {
+std::unique_ptr<Allocation> trial_memory(int device, HandleKind kind) {
   const cu::Handle context = cu::primary_context(device);
   const cu::ContextScope scope(context);
-  Allocation(context, 1, kind);
+  return std::make_unique<Allocation>(context, 1, kind);
+}
+
+void try_mapping(int device, const MemoryHandle& handle) {
+  const cu::ContextScope scope(cu::primary_context(device));
+  Mapping::open(handle).close();
 }
 
 u64 new_stream(int device) {
@@ -210,6 +215,7 @@ void bind_queues(py::module_& module) {
       .def("connect", &Endpoint::connect, WithoutGil())
       .def("add_recv_buffer", &Endpoint::add_recv_buffer)
       .def("drop_last_recv_buffer", &Endpoint::drop_last_recv_buffer)
+      .def("unmap_last", &Endpoint::unmap_last, WithoutGil())
       .def("map", &Endpoint::map, WithoutGil())
       .def("launch_mask", &Endpoint::launch_mask, WithoutGil())
       .def("staging", &Endpoint::staging)
@@ -247,7 +253,9 @@ PYBIND11_MODULE(_native, module) {
   module.def("kinds", &kinds);
   module.def("driver_version", &driver_version);
   module.def("device_uuid", &device_uuid);
-  module.def("try_sharing", &try_sharing);
+  py::class_<Allocation>(module, "Allocation").def_readonly("handle", &Allocation::handle);
+  module.def("trial_memory", &trial_memory);
+  module.def("try_mapping", &try_mapping, WithoutGil());
   module.def("new_stream", &new_stream);
   module.def("link_to", &link_to);
   module.def("await_background_releases", &cu::await_background_releases, WithoutGil());

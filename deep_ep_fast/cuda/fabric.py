@@ -2,7 +2,12 @@
 
 import ctypes
 import uuid
+from collections.abc import Sequence
 from contextlib import suppress
+
+import torch
+
+from deep_ep_reference import StoreGroup
 
 from . import _native
 
@@ -10,6 +15,17 @@ _IMEX = (
     "NVLink between hosts needs an IMEX channel that all ranks share: run nvidia-imex, and give "
     "each container /dev/nvidia-caps-imex-channels/channel0."
 )
+
+
+class _FabricInfo(ctypes.Structure):
+    """NVML's `nvmlGpuFabricInfo_t`. Before 13.615, pynvml's own has the wrong size of UUID."""
+
+    _fields_ = (
+        ("clusterUuid", ctypes.c_uint8 * 16),
+        ("status", ctypes.c_int),
+        ("cliqueId", ctypes.c_uint32),
+        ("state", ctypes.c_uint8),
+    )
 
 
 def domain(gpu_uuid: str) -> str:
@@ -20,7 +36,7 @@ def domain(gpu_uuid: str) -> str:
         with suppress(pynvml.NVMLError, ValueError):
             pynvml.nvmlInit()
             gpu = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{uuid.UUID(gpu_uuid)}")
-            info = pynvml.c_nvmlGpuFabricInfo_t()
+            info = _FabricInfo()
             pynvml.nvmlDeviceGetGpuFabricInfo(gpu, ctypes.byref(info))
             # A lone host with NVSwitches has a fabric too, whose cluster is all zeros.
             cluster = bytes(info.clusterUuid)
@@ -29,10 +45,23 @@ def domain(gpu_uuid: str) -> str:
     return ""
 
 
-def problem(device: int) -> str:
-    """Why this process cannot share memory through the fabric, or nothing."""
+def problems(peers: StoreGroup, hosts: Sequence[str], operation: str, timeout: float) -> list[str]:
+    """Collective. Why each rank cannot share memory through the fabric, or nothing.
+
+    Exporting is not enough: hosts may each have a channel, but not the same one.
+    """
+    device, problem, handle = torch.cuda.current_device(), "", b""
     try:
-        _native.try_sharing(device, _native.HandleKind.FABRIC)
+        ours = _native.trial_memory(device, _native.HandleKind.FABRIC)  # Held until the end.
+        handle = ours.handle
     except _native.CudaError as error:
-        return f"{error}. {_IMEX}"
-    return ""
+        problem = f"{error}. {_IMEX}"
+    handles = peers.gather(operation, handle.hex(), timeout)
+    if all(handles):
+        try:
+            for theirs in dict(zip(hosts, handles, strict=True)).values():  # One of each host.
+                if theirs != handles[peers.rank]:
+                    _native.try_mapping(device, bytes.fromhex(theirs))
+        except _native.CudaError as error:
+            problem = f"{error}. {_IMEX}"
+    return peers.gather(operation, problem, timeout)

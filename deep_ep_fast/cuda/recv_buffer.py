@@ -127,7 +127,14 @@ class RecvBuffers:
                     f"it cannot map the receive buffer of rank {peer}: {error}."
                 )
                 break
-        launcher.exchange_headers(call, problem, slot_bytes)
+        try:
+            launcher.exchange_headers(call, problem, slot_bytes)
+        except CapacityError:
+            for _ in range(sum(map(bool, addresses)) - 1):
+                launcher.endpoint.unmap_last()
+            launcher.exchange_headers(call, None, slot_bytes)  # Then no peer maps ours.
+            launcher.endpoint.drop_last_recv_buffer()
+            raise
         return self._absent(), addresses, zlib.crc32(b"".join(handles.values()))
 
     def _add_to(self, network: Network, call: Call, slot_bytes: int) -> _Shared:

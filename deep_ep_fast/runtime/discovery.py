@@ -97,7 +97,7 @@ def _is_one_rack(
     domains = {theirs.domain for theirs in ranks}
     if len(domains) > 1 or "" in domains or len(ranks) > _native.MAX_PEERS:
         return False
-    problems = store_group.gather(operation, fabric.problem(torch.cuda.current_device()), timeout)
+    problems = fabric.problems(store_group, [theirs.node for theirs in ranks], operation, timeout)
     if any(problems) and store_group.rank == 0:
         rank, problem = next(pair for pair in enumerate(problems) if pair[1])
         logger.warning(

@@ -74,6 +74,7 @@ extern "C" {
 int capture = 0;  // The number of the capture that all streams are part of, or 0.
 
 int has_imex = 1, spans_hosts = 0;  // The second makes CUDA IPC fail.
+int refuses_imports = 0;
 
 std::atomic<int> num_reserved = 0;  // Ranges of virtual addresses.
 
@@ -197,7 +198,7 @@ int cuMemCreate(Memory** memory, size_t bytes, const cu::MemoryProperties* prope
   return bytes % (2 << 20) != 0 || ftruncate((*memory)->descriptor, bytes) != 0;
 }
 int cuMemRelease(Memory* memory) {
-  if (memory->process != getpid()) close(memory->descriptor);  // Ours goes with its mapping.
+  close(memory->descriptor);  // A fabric handle is then of no more use.
   return delete memory, 0;
 }
 int cuMemExportToShareableHandle(void* handle, Memory* memory, int kind, u64) {
@@ -205,6 +206,7 @@ int cuMemExportToShareableHandle(void* handle, Memory* memory, int kind, u64) {
   return *static_cast<int*>(handle) = dup(memory->descriptor), 0;
 }
 int cuMemImportFromShareableHandle(Memory** memory, void* handle, int kind) {
+  if (refuses_imports) return kNotPermitted;
   const int descriptor =
       kind == cu::kFabricHandle ? reopen(*static_cast<Memory*>(handle)) : dup(long(handle));
   *memory = new Memory{0, descriptor, u64(lseek(descriptor, 0, SEEK_END))};
@@ -216,7 +218,7 @@ int cuMemAddressReserve(void** address, size_t bytes, size_t, u64, u64) {
 }
 int cuMemMap(void* address, size_t bytes, size_t, Memory* memory, u64) {
   const std::lock_guard lock(mutex);
-  memories[u64(address)] = *memory;
+  memories[u64(address)] = {memory->process, -1, memory->bytes};
   return bytes != memory->bytes ||
          mmap(address, bytes, PROT_NONE, MAP_SHARED | MAP_FIXED, memory->descriptor, 0) != address;
 }
