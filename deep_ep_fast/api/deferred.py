@@ -44,7 +44,6 @@ class DeferredDispatch:
             raise copy.copy(self._error) from self._error.__cause__
         if self._result.finish is not None:
             raise EPError(_DESTROYED)
-        operation.event.current_stream_wait()
         operation.hand_over(self._result)
         return self._result
 
@@ -63,12 +62,12 @@ class DeferredDispatch:
 def finish_combine(
     session: Session, operation: Operation, first_half: Result, biases: Sequence[Tensor]
 ) -> Result:
-    """The current stream has waited for the first half. The sum is local, and runs there."""
-    operation.hand_over(first_half)
-    if first_half.finish is None:
-        return first_half
+    """The sum is local, and runs on the current stream of the rows' device."""
     rows = first_half.rows
     with session, torch.cuda.device(rows.device) if rows.is_cuda else nullcontext():
+        operation.hand_over(first_half, *biases)
+        if first_half.finish is None:
+            return first_half
         if session.is_released:
             raise EPError(_DESTROYED)
         return first_half.finish([dense(bias.detach()) for bias in biases])

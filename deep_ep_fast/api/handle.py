@@ -1,7 +1,7 @@
 """What a dispatch returns, for `combine` and for later dispatches along the same routes."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -23,7 +23,7 @@ class Handle:
 
     It is reusable, and valid on either backend and on any buffer of the same group. As DeepEP's,
     it unpacks to 6 int32 tensors on one node and to 10 on several. A tuple of those, or of copies,
-    is a handle again. The unpacked tensors must not be edited; indexing gives copies.
+    is a handle again. They must not be edited, but the next two are copies if indexed.
 
     `handle[0]` is `[R, R]`, and `[i, j]` counts the rows that ranks 0..i send to rank j.
     `handle[-4]` is this rank's column of that matrix. `handle[3]`, or on several nodes `handle[7]`,
@@ -65,7 +65,9 @@ class Handle:
 
     def __getitem__(self, index: int | slice) -> Any:
         picked = tuple(self)[index]
-        return picked.clone() if isinstance(picked, Tensor) else tuple(map(Tensor.clone, picked))
+        # No others are copied: the dispatch may have yet to write them, and routes are read there.
+        is_copied = not isinstance(index, slice) and index % len(self) in (0, len(self) - 4)
+        return cast(Tensor, picked).clone() if is_copied else picked
 
 
 def routes_in(entries: Sequence[Any], topology: Topology) -> Routes:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from deep_ep_reference import ArgumentError
 
+from ..runtime.session import is_capturing
 from . import arguments, routing_maps
 from .arguments import MARK_TYPES, MAX_TOKENS, WEIGHT_TYPES, TensorChecks, length, whole_number
 from .base import Options
@@ -160,6 +161,11 @@ class HybridEPBuffer(ElasticCore):
                     raise ArgumentError(
                         "non_blocking needs a row budget. Pass num_permuted_tokens."
                     )
+                if is_blocking and is_capturing():
+                    raise ArgumentError(
+                        "the host waits for tokens_per_expert, which cannot be captured in a CUDA "
+                        "graph. Pass non_blocking=True."
+                    )
                 budget = whole_number("num_permuted_tokens", num_permuted_tokens, 0, MAX_ROWS)
             alignment = max(whole_number("pad_multiple", pad_multiple or 0), 1)
             routing = routing_map, topk_idx, num_of_experts, num_of_experts_per_rank
@@ -292,12 +298,14 @@ class HybridEPBuffer(ElasticCore):
         """
         with Operation(self, COMBINE) as operation:
             inner = _checked(handle, False)._inner
-            num_local = inner.num_experts // self.num_ranks
+            num_local, weights = inner.num_experts // self.num_ranks, None
             if probs is not None:
                 shape = inner.num_recv_tokens, num_local * len(self._node)
                 self._checks(hidden).tensor("probs", probs, shape, WEIGHT_TYPES)
+                # Only so that ranks which would not make the second call differ in this one.
+                weights = probs.new_zeros(len(probs), inner.topk_idx.shape[1])
             operation.start(hidden)
-            rows = self._combine(operation, hidden, inner, None, (), self._combine_sms).rows
+            rows = self._combine(operation, hidden, inner, weights, (), self._combine_sms).rows
         if probs is None:
             return rows, None
         by_rank = probs.new_zeros(len(probs), self.num_ranks, num_local, dtype=torch.float32)

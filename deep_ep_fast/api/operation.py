@@ -244,7 +244,7 @@ class Operation:
 
     def resume(self, finish: Callable[[Sequence[Tensor]], Result]) -> Result:
         """Enters the context again, for the second half of a dispatch that has been deferred."""
-        session, first_half = self._session, self.event.event
+        session, first_half, first_caller = self._session, self.event.event, self._caller_stream
         assert first_half is not None and session.fast is not None
         self._on_comm = self._callers_device = None
         # `__exit__` sets the state again, unless the group has failed since.
@@ -253,14 +253,18 @@ class Operation:
             session.flight_recorder.set_state(self._number, _ENTERED)
             self.start(self.device, True, previous_event=first_half)
             self._adopt(result := finish(()))
+            if (caller := self._caller_stream) and caller != first_caller:
+                # The first half has kept the plan's memory for its own caller.
+                torch_calls.record_stream([result.routes.sent], caller)
         first_half._inputs = None  # The second half's event sees to them.
         return result
 
-    def hand_over(self, result: Result) -> None:
-        """Lets the current stream use what the call has written, if it is not the caller's."""
+    def hand_over(self, result: Result, *others: Tensor) -> None:
+        """Makes the current stream wait for the call, and lets it use these tensors."""
+        self.event.current_stream_wait()
         caller = self._caller_stream
         if caller is not None and (current := torch_calls.current_stream(caller[1])) != caller:
-            torch_calls.record_stream(tensors_of(result), current)
+            torch_calls.record_stream([*tensors_of(result), *others], current)
 
     def layout(self, topk_idx: Tensor, num_experts: int) -> Layout:
         layout = self._results = self._backend.layout(topk_idx, num_experts)

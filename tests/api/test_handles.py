@@ -46,7 +46,8 @@ def test_a_handle_has_the_length_of_deepeps_and_shows_the_rows(cpu, num_nodes, s
     rows, *_, handle, _ = batch.dispatch(buffer)
     assert isinstance(handle, tuple) and isinstance(handle, ep.Handle) and len(handle) == size
     assert handle[by_row].shape == (len(rows),) and weakref.ref(handle)() is handle
-    for entry in handle[:]:
+    assert handle[1].data_ptr() == handle[:][1].data_ptr() == tuple(handle)[1].data_ptr()
+    for entry in (handle[0], handle[-4]):
         entry.zero_()
     mapped = type(handle)(entry.clone() for entry in handle)
     for same in (

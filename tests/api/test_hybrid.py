@@ -141,13 +141,14 @@ def test_a_map_may_name_64_experts_for_a_token_and_no_more(anywhere):
 def test_one_ranks_mistake_is_named_on_all(anywhere):
     buffer, batch = new_hybrid(anywhere), Batch(anywhere, 5, HIDDEN)
     routing_map, probs = ep.indices_to_map(batch.ids, batch.weights, 5, 4)
-    right = {"hidden": batch.x, "topk_idx": batch.ids, "num_of_experts": 4, "probs": probs}
+    right = {"hidden": batch.x, "topk_idx": batch.ids.int(), "num_of_experts": 4, "probs": probs}
     for wrong, said in [
         ({"hidden": None}, "hidden must be a dense tensor"),
         ({"hidden": batch.x.long()}, "hidden must be bfloat16"),
         ({"scaling_factor": probs}, "hidden comes with scales"),
         ({"topk_idx": None}, "pass routing_map, or topk_idx"),
         ({"topk_idx": batch.ids + 4}, "topk_idx[0, 0] is"),
+        ({"routing_map": ep.indices_to_map(batch.ids - 9, None, 5, 4)[0]}, "topk_idx[0, 0] is -"),
         ({"routing_map": routing_map[1:]}, "routing_map must have the shape [5, experts]"),
         ({"routing_map": routing_map[:, 1:]}, "3 experts cannot be divided"),
         ({"probs": probs[:, 1:]}, "probs must have the shape [5, 4]"),
@@ -165,6 +166,10 @@ def test_one_ranks_mistake_is_named_on_all(anywhere):
         with raises_promptly(ep.ArgumentError, said):
             call()
         buffer.recover()
+    rows, flat_probs, _, handle = buffer.dispatch(batch.x, routing_map=routing_map, probs=probs)
+    with raises_promptly(ep.RankMismatch, "on rank 0, but"):
+        buffer.combine(rows, flat_probs if anywhere.index else None, handle)
+        buffer.check()
 
 
 @pytest.mark.parametrize("tokens", [12, 900])

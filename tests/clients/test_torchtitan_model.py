@@ -1,5 +1,9 @@
 """A model of torchtitan's own `MoE` layers trains, unedited, with each of its dispatchers."""
 
+import importlib
+import sys
+from unittest import mock
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -27,10 +31,27 @@ def fresh_pool(request):
         yield pool
 
 
+def make_up_for_an_older_torch():
+    """What torchtitan imports of a later one, and uses only when it compiles."""
+    vars(opaque_object).setdefault("CustomClassBase", opaque_object.OpaqueBase)
+    if torch.__version__ >= "2.13":
+        return
+    schemas = importlib.import_module("torch._library.infer_schema")
+    register, compile_ = opaque_object.register_opaque_type, torch.compile
+
+    def register_as_a_result_too(kind, **options):
+        register(kind, **options)
+        schemas.SUPPORTED_RETURN_TYPES[kind] = opaque_object.get_opaque_type_name(kind)
+
+    opaque_object.register_opaque_type = register_as_a_result_too
+    torch.compile = lambda *given, recompile_limit=None, **options: compile_(*given, **options)
+    torch.compiler._is_non_strict_tracing = lambda: False
+    sys.modules["torch.cuda._graph_annotations"] = mock.Mock()
+
+
 def start(rank):
     ep.install_alias()
-    if not hasattr(opaque_object, "CustomClassBase"):  # Its name in a later torch.
-        opaque_object.CustomClassBase = opaque_object.OpaqueBase
+    make_up_for_an_older_torch()
     from torchtitan.distributed.deepep import deepep, hybridep
     from torchtitan.distributed.spmd_types import set_spmd_meshes
 

@@ -61,10 +61,29 @@ def test_the_sum_with_a_bias_runs_where_the_caller_waits_and_follows_no_later_ca
     sums, _ = event.wait()
     steps = [(one["name"], one["stream"]) for one in gpu.take_events()]
     gpu.stream = 0
-    assert steps == [("wait", 77), ("sum_returns", 77)]
-    assert len({address for address, stream in gpu.recorded if stream == 77}) == 3
+    assert steps == [("wait", 77), ("wait", 77), ("sum_returns", 77)]
+    # The returned rows, their metadata, the table of terms, and the bias.
+    kept = {address for address, stream in gpu.recorded if stream == 77}
+    assert len(kept) == 4 and batch.x.data_ptr() in kept
     assert_same(sums, batch.dense() + batch.x)
     later.wait()
+
+
+@on_ranks(2)
+def test_another_stream_that_waits_for_a_dispatch_keeps_its_handles_memory(stub):
+    gpu, event = stub_cuda.install(), send(stub_cuda.EPBuffer(stub.group), Batch(stub))
+    gpu.stream = 77
+    handle, gpu.stream = event.wait()[3], 0
+    assert (handle._routes.sent.data_ptr(), 77) in gpu.recorded
+
+
+@on_ranks(2)
+def test_a_hybrid_dispatch_that_blocks_is_not_captured(stub):
+    buffer, batch = stub_cuda.HybridEPBuffer(stub.group, 2048, 4, 2), Batch(stub)
+    given = {"hidden": batch.x, "topk_idx": batch.ids, "num_of_experts": 4}
+    for budget in (None, 16):
+        with stub_cuda.install().capturing(), raises_promptly(ep.ArgumentError, "non_blocking"):
+            buffer.dispatch_with_permute(**given, num_permuted_tokens=budget)
 
 
 @on_ranks(2)
