@@ -5,6 +5,7 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor
+from torch._guards import CompileContext
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from deep_ep_reference import ArgumentError, ExpertPlan, Plan, Topology
@@ -13,11 +14,13 @@ from ..cuda.torch_calls import StreamId
 from ..routes import Routes, layout_for
 from ..runtime.hooks import PendingReceive
 from .arguments import dense, length
+from .compiling import outside_compiled_code
 
 _WORDS, _SEND_INDEX = 1, -1  # Entries of a `Handle`.
 _low_latency_handles = WeakTensorKeyDictionary()  # By their first entries.
 
 
+@outside_compiled_code
 class Handle:
     """The routes of a `Buffer`'s dispatch, which returns it.
 
@@ -41,8 +44,8 @@ class Handle:
         return self._routes.compact
 
     # Trainers check `isinstance(handle, tuple)`. A real one would cost each dispatch its views, and
-    # could not be referenced weakly.
-    __class__: Any = property(lambda _: tuple)
+    # could not be referenced weakly. `torch.compile` must not be told so: it would read it as one.
+    __class__: Any = property(lambda _: tuple if CompileContext.try_get() is None else Handle)
 
     def __new__(cls, plan: Routes | Plan | Iterable[Tensor]) -> Any:
         """Code that maps over tuples builds `type(handle)(entries)`, and gets a plain one."""

@@ -6,9 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .compiling import outside_compiled_code
 from .elastic_handle import EPHandle
 
 
+@outside_compiled_code
 class HybridHandle:
     """The routes of a `HybridEPBuffer`'s dispatch. It is reusable, and valid on either backend.
 

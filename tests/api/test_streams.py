@@ -12,6 +12,7 @@ from deep_ep_conformance.placement import poisoned_allocations
 from support import (
     Batch,
     assert_same,
+    new,
     new_buffer,
     new_elastic_buffer,
     on_ranks,
@@ -212,6 +213,8 @@ def test_what_cannot_be_captured_says_what_to_do(gpu):  # sglang#5014
 @on_ranks(2)
 def test_torch_compile_does_not_enter_the_library(rank):  # torchtitan#3799
     buffer, elastic, entered = new_buffer(rank), new_elastic_buffer(rank), set()
+    deferring, hybrid = new(rank, "EPBuffer"), new(rank, "HybridEPBuffer", 2048, 8, 2)
+    later = {"async_with_compute_stream": True, "defer_epilogue": True}
 
     def layer(x, ids):
         per_rank, _, per_expert, in_rank, _ = buffer.get_dispatch_layout(ids, 4)
@@ -220,7 +223,10 @@ def test_torch_compile_does_not_enter_the_library(rank):  # torchtitan#3799
         event.current_stream_wait()
         x = buffer.combine(rows * 2, handle, previous_event=buffer.capture())[0]
         rows, _, _, handle, _ = elastic.dispatch(x, ids, num_experts=4)
-        return elastic.combine(rows, handle)[0]
+        event = deferring.combine(rows, handle, bias=x, **later)
+        x = event.wait()[0]
+        rows, *_, handle = hybrid.dispatch_with_permute(hidden=x, topk_idx=ids, num_of_experts=4)
+        return hybrid.combine_with_unpermute(hidden=rows + handle[-1], handle=handle)[0]
 
     from torch._dynamo import convert_frame
 
