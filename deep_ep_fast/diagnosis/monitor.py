@@ -188,10 +188,12 @@ class Monitor:
             is_idle = now - last_call >= _SAVE_SECONDS
             is_asleep = now - last_call >= 2 * _IDLE_SAVE_SECONDS and wait is None
             if now - saved >= (_IDLE_SAVE_SECONDS if is_asleep else _SAVE_SECONDS):
-                saved = now
+                # Not under the lock. A stack may wait for another thread's, whose frames may have
+                # held this group last, so that it is that thread which closes us.
+                saved, status = now, rank_state.status(has_stack=is_idle)
                 with self._saving:
                     if not self.is_closed:
-                        rank_state.save(has_stack=is_idle)
+                        rank_state.file.write_status(status)
             # Restarted here, so that writing a report is not taken for a pause.
             stopwatch = Stopwatch()
         self.look_for_failure = lambda: None

@@ -67,12 +67,12 @@ class RankState:
         return Wait(Site(host.operation, place), number, host.awaited, host.seconds)
 
     def snapshot(self, has_stack: bool = True) -> RankSnapshot:
-        snapshot = self._status(has_stack)
+        snapshot = self.status(has_stack)
         snapshot.entries = self.flight_recorder.entries(dict(snapshot.states))
         return snapshot
 
     def save(self, has_stack: bool) -> None:
-        self.file.write_status(self._status(has_stack))
+        self.file.write_status(self.status(has_stack))
 
     def save_ending(self, ending: str, error: BaseException | None) -> RankSnapshot:
         snapshot = replace(self.snapshot(has_stack=False), ending=ending)
@@ -82,7 +82,7 @@ class RankState:
         self.file.write_status(snapshot)
         return snapshot
 
-    def _status(self, has_stack: bool) -> RankSnapshot:
+    def status(self, has_stack: bool) -> RankSnapshot:
         """A snapshot without the entries, which reach the dump by themselves."""
         kernels, failure = self.kernel_status, self.failure
         sent, states = GpuProgress({}, {}) if kernels is None else kernels.progress()

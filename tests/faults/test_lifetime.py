@@ -5,6 +5,7 @@ import threading
 import time
 import weakref
 from datetime import timedelta
+from unittest import mock
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ import torch.distributed as dist
 import deep_ep_fast as ep
 from decoding import Decoding
 from deep_ep_fast.cuda import _native, peers
+from deep_ep_fast.diagnosis import processes
 from deep_ep_fast.runtime import registry
 from deep_ep_fast.runtime.mpi import unregistered_gloo_group
 from support import Batch, assert_same, new_buffer, on_ranks, options_for, raises_promptly
@@ -56,6 +58,25 @@ def test_destroy_from_another_thread_lets_a_waiting_call_finish(rank):
     rows = buffer.dispatch(**routing)[0]
     assert_same(rows[4 * rank.index :][:4], batch.x)
     assert registry.sessions[rank.group].is_released == (rank.index == 0)
+
+
+@on_ranks(1)
+def test_the_end_of_a_group_does_not_wait_for_a_watcher_that_takes_a_stack(cpu):
+    """The thread that ends it may be taking one too, if its frames held the group last."""
+    buffer, is_taking, may_go_on = new_buffer(cpu), threading.Event(), threading.Event()
+    watcher = buffer._session.monitor.watcher
+
+    def stack_of(_thread):
+        if threading.current_thread() is watcher:
+            is_taking.set(), may_go_on.wait(30)
+        return []
+
+    with mock.patch.object(processes, "stack_of", stack_of):
+        assert is_taking.wait(10)
+        (ending := threading.Thread(target=buffer.destroy)).start()
+        ending.join(10)
+        is_stuck, _ = ending.is_alive(), may_go_on.set()
+    assert not is_stuck
 
 
 @on_ranks(2)
