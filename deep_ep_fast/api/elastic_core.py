@@ -213,9 +213,8 @@ class ElasticCore(BufferBase):
             sums, num_rows = Sums.BY_NODE, routes.num_compact
         else:
             sums, num_rows = Sums.BY_RANK, routes.num_compact
-        name: str = DEFERRED_BIAS * defers_biases + sums.value
         within_limit(f"the number of rows of an {sums.value}", num_rows, _MAX_RETURNED_ROWS)
-        return name
+        return DEFERRED_BIAS * defers_biases + sums.value
 
     def _prepare(
         self,

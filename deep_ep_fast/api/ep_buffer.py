@@ -237,7 +237,12 @@ class EPBuffer(V2Buffer):
             result = self._combine(operation, x, handle, topk_weights, biases, num_sms, is_late)
         if not defer_epilogue:
             return result.rows, result.topk_weights, operation.event
-        return _event(operation, lambda: finish_combine(session, operation, result, biases)[0:4:3])
+
+        def finish() -> tuple[Tensor, Tensor | None]:
+            sums = finish_combine(session, operation, result, biases)
+            return sums.rows, sums.topk_weights
+
+        return _event(operation, finish)
 
     def barrier(
         self, wait_comm_stream: bool = True, with_cpu_sync: bool = False, sequential: bool = True

@@ -1,7 +1,7 @@
 """What a dispatch returns, for `combine` and for later dispatches along the same routes."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -67,10 +67,13 @@ class Handle:
         return iter(entries)
 
     def __getitem__(self, index: int | slice) -> Any:
-        picked = tuple(self)[index]
+        size, rank = len(self), self._routes.layout.topology.rank
         # No others are copied: the dispatch may have yet to write them, and routes are read there.
-        is_copied = not isinstance(index, slice) and index % len(self) in (0, len(self) - 4)
-        return cast(Tensor, picked).clone() if is_copied else picked
+        if index in (0, -size):
+            return self.plan.rank_prefix.clone()
+        if index in (-4, size - 4):
+            return self.plan.rank_prefix[:, rank].clone()
+        return tuple(self)[index]
 
 
 def routes_in(entries: Sequence[Any], topology: Topology) -> Routes:

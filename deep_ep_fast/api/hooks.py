@@ -2,13 +2,12 @@
 
 from deep_ep_reference import ArgumentError
 
-from ..cuda import torch_calls
 from ..cuda.torch_calls import StreamId
 from ..interface import Request, Result
 from ..runtime.hooks import PendingReceive
 from ..runtime.session import Session, is_capturing
 from .compiling import outside_compiled_code
-from .streams import tensors_of
+from .streams import lend_to_current_stream
 
 
 @outside_compiled_code
@@ -28,9 +27,7 @@ class Hook:
             result.receive()
             if out is not None and out is not result.rows:  # It is not dense.
                 out.detach().copy_(result.rows)
-            # The results' memory must not be reused while another stream may still write it.
-            if stream is not None and (current := torch_calls.current_stream(stream[1])) != stream:
-                torch_calls.record_stream([*tensors_of(result), out, *stats], current)
+            lend_to_current_stream(result, (out, *stats), stream)
 
         self._session, self.pending = session, PendingReceive(name, receive, is_capturing())
         session.hooks.append(self.pending)

@@ -209,10 +209,11 @@ class HybridEPBuffer(ElasticCore):
             PeerTimeout: Some rank has not taken part in time.
         """
         with Operation(self, COMBINE) as operation:
-            inner = _checked(handle, True)._inner
+            handle = _checked(handle, True)
+            inner = handle._inner
             if probs is not None:
                 self._checks(hidden).tensor("probs", probs, (length(hidden),), WEIGHT_TYPES)
-            if handle is not None and handle._budget == 0:  # The core has a row all the same.
+            if handle._budget == 0:  # The core has a row all the same.
                 self._checks(hidden).combined(hidden, 0, (), 0)
                 hidden = hidden.new_zeros(1, hidden.shape[1])
                 probs = None if probs is None else probs.new_zeros(1)

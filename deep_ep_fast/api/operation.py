@@ -41,7 +41,7 @@ from .arguments import TensorChecks, dense_request
 from .base import BufferBase
 from .events import EventHandle, EventOverlap
 from .hooks import Hook
-from .streams import OnCommStream, dependency_on, tensors_of
+from .streams import OnCommStream, dependency_on, lend_to_current_stream, tensors_of
 
 logger = logging.getLogger("deep_ep_fast")
 
@@ -245,7 +245,7 @@ class Operation:
     def resume(self, finish: Callable[[Sequence[Tensor]], Result]) -> Result:
         """Enters the context again, for the second half of a dispatch that has been deferred."""
         session, first_half, first_caller = self._session, self.event.event, self._caller_stream
-        assert first_half is not None and session.fast is not None
+        assert first_half is not None
         self._on_comm = self._callers_device = None
         # `__exit__` sets the state again, unless the group has failed since.
         session.flight_recorder.set_state(self._number, _RAISED)
@@ -262,9 +262,7 @@ class Operation:
     def hand_over(self, result: Result, *others: Tensor) -> None:
         """Makes the current stream wait for the call, and lets it use these tensors."""
         self.event.current_stream_wait()
-        caller = self._caller_stream
-        if caller is not None and (current := torch_calls.current_stream(caller[1])) != caller:
-            torch_calls.record_stream([*tensors_of(result), *others], current)
+        lend_to_current_stream(result, others, self._caller_stream)
 
     def layout(self, topk_idx: Tensor, num_experts: int) -> Layout:
         layout = self._results = self._backend.layout(topk_idx, num_experts)

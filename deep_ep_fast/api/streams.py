@@ -86,6 +86,12 @@ class OnCommStream:
         return end
 
 
+def lend_to_current_stream(result: Result, others: Sequence[object], user: StreamId | None) -> None:
+    """Their memory is safe only for `user`, and must not be reused while another stream has it."""
+    if user is not None and (current := torch_calls.current_stream(user[1])) != user:
+        torch_calls.record_stream([*tensors_of(result), *others], current)
+
+
 def tensors_of(result: Result) -> list[Tensor]:
     """All that a call has written, the handle's too."""
     routes = result.routes

@@ -168,18 +168,17 @@ def run_precompile(
     if not all(number.isdecimal() for number in numbers):
         given = " ".join(architectures)
         raise typer.BadParameter(f"an architecture is such as sm_90, not {given}.")
+    one_node = compiler.Variant.one_node(min(num_ranks, MAX_PEERS))
     try:
         # The compiler only warns of a cache that it cannot write. Here that is an error.
         (folder := settings.cache_dir()).mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
         for number in map(int, numbers):
-            compiler.cubins_for(number, compiler.Variant.one_node(min(num_ranks, MAX_PEERS)))
+            compiler.cubins_for(number, one_node)
             if nodes:
                 build.cubins_for(number, num_ranks)
             if pcie:
-                compiler.cubins_for(
-                    number, compiler.Variant.one_node(min(num_ranks, MAX_PEERS), False)
-                )
+                compiler.cubins_for(number, one_node._replace(peer_atomics=False))
             typer.echo(f"sm_{number}: in {folder}")
     except (EPError, OSError) as error:
         _fail(f"Cannot precompile: {error}")

@@ -7,7 +7,7 @@ from . import fp8, validation
 from .exchange import Exchange, retried
 from .expert_plan import ExpertPlan, ExpertShape, num_words
 from .interface import Call, CallerStats, Cast, ExpertRows, Receive
-from .tensors import RowType, as_bytes, empty_like_rows
+from .tensors import RowType, as_bytes, empty_like_rows, is_repeated
 
 
 class LowLatencyCalls(Exchange):
@@ -160,7 +160,7 @@ class LowLatencyCalls(Exchange):
         """Of [T, K] ids. `expert_plan.parts` says which slots have none."""
         if len(self._topology.nodes) == 1:
             return ids >= 0
-        return (ids >= 0) & ~(ids[:, :, None] == ids[:, None, :]).tril(-1).any(2)
+        return (ids >= 0) & ~is_repeated(ids, later=False)
 
     def _number_routes(self, plan: ExpertPlan, topk_idx: Tensor) -> Tensor:
         """Writes "sent_routes" and "sent_starts", and returns the second as int64 [R]."""
