@@ -1,18 +1,23 @@
 """Ranks that the caller leaves out."""
 
+import time
+
 import pytest
 import torch
 import torch.distributed as dist
 
 from decoding import Decoding, captured, masks
-from deep_ep_fast import ArgumentError
+from deep_ep_fast import ArgumentError, Config, PeerTimeout
 from faults import die, run_losing
 from support import (
+    SHORT,
     Batch,
     assert_same,
+    is_reachable,
     new_buffer,
     on_ranks,
     raises_promptly,
+    settle_arena,
 )
 
 
@@ -106,3 +111,21 @@ def test_bad_mask_arguments_are_named(rank):
     with raises_promptly(ArgumentError, "mask_status", "[2], not [3]"):
         buffer.low_latency_query_mask_buffer(torch.zeros(3, device=rank.device))
     assert masks(buffer, rank) == [0, 0]
+
+
+@on_ranks(2)
+def test_a_slow_reader_learns_that_a_rank_which_masks_it_has_given_up(gpu):
+    patient, batch = new_buffer(gpu), Batch(gpu, 1 + 30000 * gpu.index, 16384, topk=1)
+    batch.ids.zero_()
+    settle_arena(patient, batch)
+    hasty = new_buffer(gpu, timeout=SHORT if gpu.index else 0.001)
+    rows, *_, handle, _ = batch.dispatch(patient)
+    patient.check()
+    assert gpu.index == 1 or is_reachable(patient, rows)
+    if gpu.index == 0:
+        patient.low_latency_update_mask_buffer(1, True)
+        time.sleep(SHORT / 4)  # Rank 1's header is there by then, and it needs 10 ms for the rows.
+    with pytest.raises(PeerTimeout):
+        hasty.combine(rows, handle, config=Config(1))
+        rows.zero_()
+        hasty.check()

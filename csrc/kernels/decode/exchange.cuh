@@ -49,8 +49,9 @@ __device__ inline void signal_arrival(const CallContext& context, u64 amount) {
   }
   fence_gpu();
   if (!completes_call(context, &context.control().arrived[recv_slot][rank], amount)) return;
-  fence_system();  // Fences are cumulative, so this one passes all blocks' writes to the peers.
+  fence_gpu();  // The lane that has counted acquires all blocks' writes, and then its warp does.
   __syncwarp();
+  fence_system();  // Fences are cumulative, so this one passes them on to the peers.
   // A block that has masked a rank since this one began has sent it nothing.
   with_own_rank(context.node, context.state.live & live_ranks(context.node))
       .for_each([&](int peer) {

@@ -47,10 +47,11 @@ __device__ inline void add_progress(const Node& node, Control& theirs, int peer,
                                     Counters RingProgress::* counters, u32 ring_slot, u32 amount) {
   u32* const counter = &(theirs.rings.*counters)[node.rank][ring_slot];
   if (kPeerAtomics) return add_relaxed(counter, amount);
-  // Another warp's older sum may land after ours. That warp then finds ours, and stores it again.
+  // Another warp's older sum may land after ours. That warp then finds ours, and stores it again:
+  // its second fence and our first are sequential, so it cannot miss our addition too.
   u32* const sum = &(node.region->control.own_rings.*counters)[peer][ring_slot];
   for (u32 seen = atomicAdd(sum, amount) + amount, stored = seen - 1; stored != seen;) {
-    fence_system();  // Passes on the rows that the other warps have counted.
+    fence_sequential();  // Passes on the rows that the other warps have counted.
     store_relaxed(counter, stored = seen);
     fence_sequential();
     seen = load_relaxed(sum);

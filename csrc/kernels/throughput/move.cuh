@@ -49,9 +49,13 @@ __device__ inline bool close_move(const Handshake& handshake) {
     return handshake.members.where(
         [&](int peer) { return load_acquire(closed + peer) != handshake.epoch; });
   };
-  // A peer that gave up may have reused memory that we were still reading. It sets our failure word
-  // first, so checking that word after the wait detects this.
-  return await_peers(handshake, kClosing, awaited) && !has_failed(node);
+  if (await_peers(handshake, kClosing, awaited)) return !has_failed(node);
+  // A peer may still be reading our tensors, which can be reused once this kernel ends. Our failure
+  // does not reach it if either has masked the other, so we take back the flag that it reads last.
+  handshake.members.for_each(
+      [&](int peer) { store_relaxed(on_peer(node, peer, closed + node.rank), u64{0}); });
+  fence_system();
+  return false;
 }
 
 template <Direction kDirection>
