@@ -8,6 +8,7 @@ namespace deep_ep_fast {
 
 constexpr int kElasticThreads = 512;
 constexpr int kMaxTopk = 64;
+constexpr i32 kTooManyExperts = -0x70000001;  // As in the reference's validation.py.
 constexpr u32 kSmallestPutBytes = 32 << 10;  // Fewer rows than that go to a remote rank in one put.
 
 // The first argument of the kernels that work on this rank's own tensors, and never wait.
@@ -75,6 +76,7 @@ struct PlanArgs {
   u64 earlier_plan_id = 0;  // The plan whose rows now go back. It must be the same on all ranks.
   i32 fixed_rows = 0;
   i32 counts = 0, places = 0;  // The two passes. With several blocks, each is a launch of its own.
+  i32 reads_maps = 0;          // A launch before those: throughput/routing_map.cuh.
 };
 
 // Where a decode call's data lies in a receive slot. decode/send.cuh and combine.cuh describe it.

@@ -36,6 +36,15 @@ class Form(NamedTuple):
     overlaps: bool = False  # Whether the caller's work may run beside the call.
 
 
+class RoutingMaps(NamedTuple):
+    """A routing in which a token has an entry for each of the E experts."""
+
+    routing_map: Tensor | None  # bool [T, E]
+    topk_idx: Tensor | None  # [T, K]: the routing, or those ids that the map was made from.
+    probs: Tensor | None  # float32 [T, E]
+    topk: int
+
+
 class Request(NamedTuple):
     """The part of a dispatch or combine that changes from call to call."""
 
@@ -81,6 +90,14 @@ class Backend(Protocol):
 
     def layout(self, topk_idx: Tensor, num_experts: int) -> Layout:
         """Count this rank's tokens per destination. Ids out of range count as empty slots."""
+
+    def slots(self, maps: RoutingMaps) -> tuple[Tensor, Tensor | None]:
+        """The ids and float32 weights [T, K] of a routing. It is local, and does not wait.
+
+        With a map they are int64: each token's experts in ascending order, and then -1. The last is
+        `TOO_MANY_EXPERTS` if some do not fit, and a given id that is out of range keeps its place,
+        so that the dispatch reports it. A slot without an expert weighs 0.
+        """
 
     def prepare(self, call: Call, form: Form) -> Step:
         """The dispatch or combine that `call` names. It waits for peers only to share memory."""

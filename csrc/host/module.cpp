@@ -28,6 +28,19 @@ void layout(Queue& queue, u64 stream, u64 topk_idx, i32 num_tokens, i32 topk, u3
   batch.launch(index_bytes == 8 ? "layout_int64" : "layout_int32", {1, kCountingThreads, 0}, &args);
 }
 
+// `given` has the routing map, the ids and the probabilities, in the places of a dispatch's fields.
+void read_maps(Queue& queue, u64 stream, const Fields& given, const Fields& results, u32 num_tokens,
+               u32 topk, u32 index_bytes, u32 num_experts, u32 blocks) {
+  PlanArgs args{};
+  ElasticArgs& local = args.local;
+  assign(local.given, given);
+  assign(local.results, results);
+  local.num_tokens = num_tokens, local.topk = topk, local.index_bytes = index_bytes;
+  local.by_ranks = divisor(1), local.experts_per_rank = num_experts, args.reads_maps = true;
+  blocks = std::min(blocks, num_tokens / (kElasticThreads / 32) + 1);
+  queue.launch_apart(stream, "plan", {blocks, kElasticThreads, 0}, &args);
+}
+
 std::unique_ptr<Allocation> trial_memory(int device, HandleKind kind) {
   const cu::Handle context = cu::primary_context(device);
   const cu::ContextScope scope(context);
@@ -175,6 +188,7 @@ void bind_queues(py::module_& module) {
       .def("set_kernels", &Queue::set_kernels)
       .def("exchange_headers", &exchange_headers, WithoutGil())
       .def("layout", &layout, WithoutGil())
+      .def("read_maps", &read_maps, WithoutGil())
       .def("include", &Queue::include, WithoutGil())
       .def("include_replays_on", &Queue::include_replays_on, WithoutGil())
       .def("await_idle", &Queue::await_idle, WithoutGil())

@@ -35,6 +35,12 @@ void Queue::launch_apart(u64 stream, std::string_view kernel, Grid grid, u64 out
   launch(reinterpret_cast<cu::Handle>(stream), kernel, grid, &group, args, false);
 }
 
+void Queue::launch_apart(u64 stream, std::string_view kernel, Grid grid, void* args) {
+  if (is_released_) throw CudaError("the fast path was released");
+  const cu::ContextScope scope(context_);
+  launch(reinterpret_cast<cu::Handle>(stream), kernel, grid, &node_, args, false);
+}
+
 void Queue::launch(cu::Handle stream, std::string_view kernel, Grid grid, void* first_argument,
                    void* args, bool is_early) const {
   const auto found = kernels_.find(kernel);

@@ -84,6 +84,9 @@ class Queue {
   // it need not wait for the calls made since.
   void launch_apart(u64 stream, std::string_view kernel, Grid grid, u64 outcome, void* args);
 
+  // The same, for a launch that takes a Node and reads nothing of it.
+  void launch_apart(u64 stream, std::string_view kernel, Grid grid, void* args);
+
   // Makes `stream` wait for all our kernels, and our later kernels for what it holds so far.
   void include(u64 stream);
 

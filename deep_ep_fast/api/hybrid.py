@@ -1,5 +1,6 @@
 """The `HybridEPBuffer` of DeepEP's branch hybrid-ep. docs/hybrid.md is its manual."""
 
+import operator
 from types import SimpleNamespace
 from typing import Any
 
@@ -9,9 +10,20 @@ from torch import Tensor
 
 from deep_ep_reference import ArgumentError
 
+from ..cuda._native import kinds
+from ..interface import RoutingMaps
 from ..runtime.session import is_capturing
 from . import arguments, routing_maps
-from .arguments import MARK_TYPES, MAX_TOKENS, WEIGHT_TYPES, TensorChecks, length, whole_number
+from .arguments import (
+    MARK_TYPES,
+    MAX_TOKENS,
+    MAX_TOPK,
+    WEIGHT_TYPES,
+    TensorChecks,
+    dense,
+    length,
+    whole_number,
+)
 from .base import Options
 from .compiling import outside_compiled_code
 from .elastic_core import COMBINE, MAX_ROWS, ElasticCore, dispatch_kind, received
@@ -19,6 +31,7 @@ from .hybrid_handle import HybridHandle
 from .operation import Operation
 
 _SMALL_INDEX_TYPES = (torch.int16, torch.int8, torch.uint8)
+_PLAIN = (int, type(None))  # A number may also be a tensor, whose value can change.
 
 
 @outside_compiled_code
@@ -88,6 +101,7 @@ class HybridEPBuffer(ElasticCore):
         self._join(
             group, Options(backend, timeout, startup_timeout, on_timeout, node_id), read_sizes
         )
+        self._dense_routings: dict[object, tuple[int, int]] = {}  # K and E.
         self.group, self.num_of_nodes = group, self.num_rdma_ranks
         self.node_rank, self.local_rank = self._topology.places[self.rank]
         self.num_of_hybrid_ep_ranks_per_nvlink_domain = self.num_nvlink_ranks
@@ -220,7 +234,7 @@ class HybridEPBuffer(ElasticCore):
             operation.start(hidden)
             result = self._combine(operation, hidden, inner, probs, (), self._combine_sms)
         if (weights := result.topk_weights) is not None:
-            weights = routing_maps.map_of(weights, inner.topk_idx, inner.num_experts)
+            weights = routing_maps.map_of_combined(weights, inner.topk_idx, inner.num_experts)
         return result.rows, weights
 
     def dispatch(
@@ -337,58 +351,69 @@ class HybridEPBuffer(ElasticCore):
     ) -> tuple[Any, Any, Any, HybridHandle]:
         """The rows, weights, scales and handle. Only permuted rows have an `alignment`."""
         (hidden, scales, probs, weights), permutes = given, alignment is not None
-        checks, num_tokens = self._checks(hidden), len(hidden)
+        operation.start(hidden)
+        if routing[0] is not None:
+            weights = None
+        elif weights is not None:
+            probs = None
+        inner = None if handle is None else _checked(handle, permutes)._inner
+        if inner is not None:
+            routing = None, None if probs is None else inner.topk_idx, inner.num_experts, None
         ids: Any = None
         options: Any = None, None, False, None
-        inner = None
-        if handle is None:
-            ids, num_experts = self._ids(checks, num_tokens, *routing)
-            # To the core, 0 rows would mean that there is no budget.
+        if inner is None or probs is not None:
+            maps, num_experts = self._maps(hidden, probs, *routing)
+            ids = maps.topk_idx
+            if probs is not None:
+                ids, weights = operation.slots(maps)
+            elif maps.routing_map is not None:
+                ids = operation.slots(maps)[0]
+        if inner is None:  # To the core, 0 rows would mean that there is no budget.
             options = num_experts, alignment, permutes, budget if budget != 0 else 1
         else:
-            inner = _checked(handle, permutes)._inner
-            num_experts = inner.num_experts
-        if weights is None or routing[0] is not None:
-            weights = None
-            if probs is not None:
-                checks.tensor("probs", probs, (num_tokens, num_experts), WEIGHT_TYPES)
-                weights = routing_maps.slots_of(probs, inner.topk_idx if inner else ids)
-        operation.start(hidden)  # Only now, since it may change the stream.
+            ids = None
         x, limit = hidden if scales is None else (hidden, scales), self.num_max_tokens_per_rank
         sent, style = (hidden, scales, ids, weights), (permutes, False)
-        limit, num_sms = max(limit, num_tokens), self._dispatch_sms
+        limit, num_sms = max(limit, length(hidden)), self._dispatch_sms
         result = self._dispatch(operation, x, sent, inner, None, limit, options, style, num_sms)
         if handle is None:
             handle = HybridHandle(received(operation, result, None, None, 0)[3], budget)
         return result.rows, result.topk_weights, result.scales, handle
 
-    def _ids(
-        self,
-        checks: TensorChecks,
-        num_tokens: int,
-        routing_map: Any,
-        topk_idx: Any,
-        num_experts: Any,
-        num_local: object,
-    ) -> tuple[Tensor, int]:
-        """And E."""
+    def _maps(
+        self, hidden: Any, probs: Any, routing_map: Any, ids: Any, num_experts: Any, num_local: Any
+    ) -> tuple[RoutingMaps, int]:
+        """The checked routing, and E. Like a prepared call, each kind is checked only once."""
         if routing_map is not None:
-            checks.tensor("routing_map", routing_map, (num_tokens, "experts"), MARK_TYPES)
-            num_experts = arguments.expert_count(routing_map.shape[1], self.num_ranks)
-            topk_idx = routing_maps.ids_of(routing_map)
-        elif topk_idx is None or num_experts is None:
+            ids, num_experts = routing_maps.made_from(routing_map), None
+        key = kinds(length(hidden), hidden, routing_map, ids, probs), num_experts, num_local
+        is_plain = type(num_experts) in _PLAIN and type(num_local) in _PLAIN
+        if is_plain and (known := self._dense_routings.get(key)):
+            return RoutingMaps(routing_map, ids, probs, known[0]), known[1]
+        checks, given = self._checks(hidden), (routing_map, ids, probs)
+        if getattr(ids, "dtype", None) in _SMALL_INDEX_TYPES:
+            ids = ids.int()
+        if routing_map is not None:
+            checks.tensor("routing_map", routing_map, (len(hidden), "experts"), MARK_TYPES)
+            num_experts = routing_map.shape[1]
+        elif ids is None or num_experts is None:
             raise ArgumentError("pass routing_map, or topk_idx and num_of_experts, or a handle.")
-        else:
-            num_experts = arguments.expert_count(num_experts, self.num_ranks)
-            if getattr(topk_idx, "dtype", None) in _SMALL_INDEX_TYPES:
-                topk_idx = topk_idx.int()
-            checks.expert_ids(topk_idx, num_tokens)
+        num_experts = arguments.expert_count(num_experts, self.num_ranks)
         if num_local is not None and num_local != num_experts // self.num_ranks:
             raise ArgumentError(
                 f"num_of_experts_per_rank is {num_local}, but the routing has {num_experts} "
                 f"experts for {self.num_ranks} ranks."
             )
-        return topk_idx, num_experts
+        # All ranks need the same K, and none may wait to learn how many experts their tokens have.
+        topk = min(MAX_TOPK, num_experts)
+        if ids is not None:
+            topk = checks.expert_ids(ids, len(hidden)).shape[1]
+        if probs is not None:
+            checks.tensor("probs", probs, (len(hidden), num_experts), WEIGHT_TYPES)
+        made = dense(routing_map, torch.bool), dense(ids), dense(probs, torch.float32)
+        if is_plain and all(map(operator.is_, made, given)):
+            self._dense_routings[key] = topk, num_experts
+        return RoutingMaps(*made, topk), num_experts
 
 
 def _checked(handle: Any, is_permuted: bool) -> HybridHandle:

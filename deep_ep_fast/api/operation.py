@@ -33,7 +33,7 @@ from ..cuda.torch_calls import StreamId
 from ..diagnosis import contexts
 from ..diagnosis.flight_recorder import SITE_BITS, KnownSite
 from ..diagnosis.records import State
-from ..interface import Form, Request, Result, Step
+from ..interface import Form, Request, Result, RoutingMaps, Step
 from ..routes import Routes
 from ..runtime.result_keeper import NOW
 from ..runtime.session import is_capturing
@@ -267,6 +267,9 @@ class Operation:
     def layout(self, topk_idx: Tensor, num_experts: int) -> Layout:
         layout = self._results = self._backend.layout(topk_idx, num_experts)
         return layout
+
+    def slots(self, maps: RoutingMaps) -> tuple[Tensor, Tensor | None]:
+        return self._backend.slots(maps)
 
     def barrier(self) -> None:
         call = self._bare_call(self._policy.label(self._backend.name))

@@ -3,8 +3,6 @@
 import torch
 from torch import Tensor
 
-from deep_ep_reference.validation import TOO_MANY_EXPERTS
-
 from .arguments import MAX_TOPK
 
 
@@ -31,30 +29,18 @@ def indices_to_map(
     return routing_map, map_of(topk_weights.float(), topk_idx, num_of_experts)
 
 
-def ids_of(routing_map: Tensor) -> Tensor:
-    """int32 `[T, K]`: each token's experts in ascending order, and then -1."""
-    num_tokens, num_experts = routing_map.shape
-    # All ranks need the same K, and none may wait to learn how many experts their tokens have.
-    given = getattr(routing_map, "_made_from", None)
-    given = given if given is not None and 0 < given.shape[1] <= MAX_TOPK else None
-    topk = min(MAX_TOPK, num_experts) if given is None else given.shape[1]
-    counts = routing_map.bool().cumsum(1, dtype=torch.int32)
-    numbers = torch.arange(1, topk + 1, dtype=torch.int32, device=counts.device)
-    ids = torch.searchsorted(
-        counts.contiguous(), numbers.expand(num_tokens, -1).contiguous(), out_int32=True
-    )
-    ids.masked_fill_(ids == num_experts, -1)
-    if topk < num_experts:  # The dispatch finds this id, and tells all ranks.
-        ids[:, -1].masked_fill_(counts[:, -1] > topk, TOO_MANY_EXPERTS)
-    if given is not None:  # The map has no place for an id out of range.
-        given = given.int()
-        ids = ids.where(given.clamp(-1, num_experts - 1) == given, given)
-    return ids
+def made_from(routing_map: object) -> Tensor | None:
+    """The ids that `indices_to_map` was given, if a dispatch can have as many slots."""
+    ids: Tensor | None = getattr(routing_map, "_made_from", None)
+    return ids if ids is not None and 0 < ids.shape[1] <= MAX_TOPK else None
 
 
-def slots_of(probs: Tensor, ids: Tensor) -> Tensor:
-    """`[T, K]`. An id out of range must not end the process here: the dispatch reports it."""
-    return probs.detach().gather(1, ids.long().clamp(0, probs.shape[1] - 1))
+def map_of_combined(weights: Tensor, ids: Tensor, num_experts: int) -> Tensor:
+    """`map_of` in fewer steps, for slots of which the empty ones hold 0 and no others repeat."""
+    # As integers, since a GPU's atomic addition of floats flushes denormals.
+    wide = weights.new_zeros(len(ids), num_experts, dtype=torch.int32)
+    wide.scatter_add_(1, ids.clamp(0, num_experts - 1).long(), weights.view(torch.int32))
+    return wide.view(torch.float32)
 
 
 def map_of(slots: Tensor, ids: Tensor, num_experts: int) -> Tensor:

@@ -1,6 +1,7 @@
 """The fast backend, on one node or several."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,7 +11,7 @@ from deep_ep_reference.low_latency import expert_shape
 from deep_ep_reference.tensors import Fields
 
 from .. import settings
-from ..interface import COMBINES, Form, Step
+from ..interface import COMBINES, Form, RoutingMaps, Step
 from ..rdma.geometry import RdmaGeometry, chunk_grid
 from ..rdma.network import Network
 from . import _native, decode_steps, throughput, torch_calls
@@ -69,6 +70,20 @@ class FastBackend:
         ids = topk_idx.data_ptr(), num_tokens, topk, topk_idx.element_size()
         self.launcher.endpoint.layout(self.launcher.current_stream(), *ids, num_experts, layout)
         return layout
+
+    def slots(self, maps: RoutingMaps) -> tuple[Tensor, Tensor | None]:
+        new, (routing_map, given, probs, topk) = torch_calls.allocator(), maps
+        wide: Any = probs if routing_map is None else routing_map
+        num_tokens, num_experts = wide.shape
+        shape = (num_tokens, topk), (max(topk, 1), 1)
+        made = None if routing_map is None else new(*shape, torch.int64)
+        weights = None if probs is None else new(*shape, torch.float32)
+        tensors = (routing_map, None, given, probs), (None, None, made, weights)
+        sizes = num_tokens, topk, 0 if given is None else given.element_size(), num_experts
+        launcher = self.launcher
+        launcher.endpoint.read_maps(launcher.current_stream(), *tensors, *sizes, self.max_blocks)
+        ids: Any = given if made is None else made
+        return ids, weights
 
     def prepare(self, call: Call, form: Form) -> Step:
         operation = call.kind

@@ -50,6 +50,10 @@ def of_layout(got: Layout, wanted: Layout) -> Difference | None:
     return _first(_LAYOUT, got, wanted)
 
 
+def of_slots(got: Tensors, wanted: Tensors) -> Difference | None:
+    return _first(("topk_idx", "topk_weights"), got, wanted)
+
+
 def of_results(
     call: Call, form: Form, request: Request, got: Result, wanted: Result
 ) -> Difference | None:

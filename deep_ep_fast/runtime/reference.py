@@ -6,12 +6,23 @@ import torch
 from torch import Tensor
 
 from deep_ep_reference import Call, Payload, ReferenceBackend
+from deep_ep_reference.validation import TOO_MANY_EXPERTS
 
-from ..interface import COMBINES, Form, Request, Result, Step
+from ..interface import COMBINES, Form, Request, Result, RoutingMaps, Step
 from ..routes import Routes
 
 
 class Reference(ReferenceBackend):
+    def slots(self, maps: RoutingMaps) -> tuple[Tensor, Tensor | None]:
+        routing_map, ids, probs, topk = maps
+        if routing_map is not None:
+            ids = _ids_of(routing_map, ids, topk)
+        assert ids is not None
+        if probs is None:
+            return ids, None
+        columns = ids.long().clamp(0, probs.shape[1] - 1)
+        return ids, probs.detach().gather(1, columns).masked_fill(columns != ids, 0)
+
     def prepare(self, call: Call, form: Form) -> Step:
         step = self._combine if call.kind in COMBINES else self._dispatch
         return partial(step, call, form)
@@ -53,6 +64,17 @@ class Reference(ReferenceBackend):
         tensors = x, ids, weights, out.detach()
         receive = self.combine_from_experts(call, routes, *tensors, request.stats, request.defers)
         return Result(out, receive=receive)
+
+
+def _ids_of(routing_map: Tensor, made_from: Tensor | None, topk: int) -> Tensor:
+    num_tokens, num_experts = routing_map.shape
+    counts, numbers = routing_map.cumsum(1), torch.arange(1, topk + 1, device=routing_map.device)
+    ids = torch.searchsorted(counts, numbers.expand(num_tokens, -1).contiguous())
+    ids.masked_fill_(ids == num_experts, -1)
+    ids[:, -1].masked_fill_(counts[:, -1] > topk, TOO_MANY_EXPERTS)
+    if made_from is None:
+        return ids
+    return ids.where(made_from.clamp(-1, num_experts - 1) == made_from, made_from)
 
 
 def _detached(request: Request) -> Payload:

@@ -15,7 +15,7 @@ from torch import Tensor
 from deep_ep_reference import Call, CallerStats, CheckFailed, EPError, Layout, PeerTimeout
 from deep_ep_reference.low_latency import finished
 
-from ..interface import Backend, Form, Request, Result, Step
+from ..interface import Backend, Form, Request, Result, RoutingMaps, Step
 from . import comparison
 from .reference import Reference
 
@@ -35,6 +35,9 @@ class _Supervised(ABC):
 
     def layout(self, topk_idx: Tensor, num_experts: int) -> Layout:
         return self._fast.layout(topk_idx, num_experts)
+
+    def slots(self, maps: RoutingMaps) -> tuple[Tensor, Tensor | None]:
+        return self._fast.slots(maps)
 
     def prepare(self, call: Call, form: Form) -> Step:
         return partial(self._step, call, form)
@@ -107,6 +110,12 @@ class CheckBackend(_Supervised):
         got = super().layout(topk_idx, num_experts)
         if difference := comparison.of_layout(got, self._reference.layout(topk_idx, num_experts)):
             raise CheckFailed(f"get_dispatch_layout: {difference.text}.")
+        return got
+
+    def slots(self, maps: RoutingMaps) -> tuple[Tensor, Tensor | None]:
+        got = super().slots(maps)
+        if difference := comparison.of_slots(got, self._reference.slots(maps)):
+            raise CheckFailed(f"reading routing_map and probs: {difference.text}.")
         return got
 
     def _run(self, call: Call, attempt: Attempt) -> Any:

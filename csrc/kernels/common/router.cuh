@@ -143,11 +143,12 @@ class Router {
     };
     i32* const order =
         at<i32>(args_.routes.orders) + (is_by_node * args_.num_tokens + first + token) * topk;
-    u32 size = 0;
-    for (u32 k = 0; k < topk; ++k) {
+    u32 size = 0, end = topk;
+    while (end != 0 && holder(end - 1) < 0) --end;  // Most of a routing map's slots are empty.
+    for (u32 k = 0; k < end; ++k) {
       const i32 own = holder(k);
       bool is_last = own >= 0;
-      for (u32 later = k + 1; later < topk; ++later) is_last &= holder(later) != own;
+      for (u32 later = k + 1; later < end; ++later) is_last &= holder(later) != own;
       if (is_last) order[size++] = own;
     }
     for (; size < topk; ++size) order[size] = -1;

@@ -8,6 +8,7 @@
 
 #include "../sync/handshake.cuh"
 #include "planner.cuh"
+#include "routing_map.cuh"
 
 namespace deep_ep_fast {
 
@@ -131,6 +132,7 @@ __device__ inline void exchange_counts(const Node& node, const PlanArgs& args,
 }
 
 __device__ inline void plan(const Node& node, const PlanArgs& args) {
+  if (args.reads_maps) return read_routing_maps(args.local);
   if (args.local.may_be_decoded && was_decoded(node.region->control.outcome)) return;
   const Group group{nullptr, kHasNetwork ? &topology_of(node) : nullptr, node.rank, node.num_ranks};
   if (args.counts) {
