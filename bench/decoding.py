@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from subjects import Figures, Subject
@@ -29,6 +30,22 @@ def low_latency(subject: Subject, workload: Workload, batch: Batch, num_sms: int
         "dispatch FP8": dispatch,
         "dispatch + combine": lambda: combine(dispatch()[2]),
         "with hooks": with_hooks,
+    }
+    return subject.time(calls, in_graph=True)
+
+
+def fp4(subject: Subject, workload: Workload, batch: Batch, num_sms: int) -> Figures:
+    """Low-latency dispatch in each format."""
+    buffer, (x, ids, weights) = low_latency_buffer(subject, workload), batch
+    dispatch, floats = low_latency_calls(subject, workload, batch, buffer)[0], weights[:, 0].abs()
+    cast = (x[:, ::step].to(torch.uint8) for step in (2, 16))
+    sizes = _limit(workload), workload.shape.num_experts
+    calls: dict[str, Callable[[], object]] = {
+        "FP8": dispatch,
+        "NVFP4": partial(dispatch, use_nvfp4=True, x_global_scale=floats),
+        "FP4, cast already": partial(
+            buffer.low_latency_dispatch_fp4, *cast, ids, *sizes, floats, swizzle_scales=True
+        ),
     }
     return subject.time(calls, in_graph=True)
 

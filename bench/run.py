@@ -16,6 +16,7 @@ import torch.distributed as dist
 
 import classes
 import decoding
+import gemm_overlap
 import host
 import layer
 import memory
@@ -53,6 +54,8 @@ SUITES = {
     "deferred": Suite(classes.deferred, "EPBuffer", sweeps.sm_counts),
     "low-latency": Suite(decoding.low_latency, "Buffer", sweeps.all_decoding, decoding.least_bytes),
     "elastic-decoding": Suite(decoding.elastic, "ElasticBuffer", sweeps.all_decoding),
+    "fp4": Suite(decoding.fp4, "ExpertParallel", sweeps.all_decoding),
+    "gemm-overlap": Suite(gemm_overlap.step, "ExpertParallel", sweeps.decoding_sm_counts),
     "host": Suite(host.classic, "Buffer", sweeps.smallest_decoding),
     "elastic-host": Suite(host.elastic, "ElasticBuffer", sweeps.smallest_decoding),
     "ep-host": Suite(partial(host.elastic, name="EPBuffer"), "EPBuffer", sweeps.smallest_decoding),
@@ -105,7 +108,8 @@ def _is_timed(
     if not subject.is_reference or suite == "growth":
         return True
     is_first = (workload.model, workload.routing) == (options.models[0], options.routings[0])
-    return not suite.endswith("host") and is_first and workload.tokens <= options.reference_tokens
+    is_of_kernels = suite.endswith("host") or suite == "gemm-overlap"
+    return not is_of_kernels and is_first and workload.tokens <= options.reference_tokens
 
 
 def _fits(workload: Workload, device: torch.device, sharers: float) -> bool:

@@ -35,6 +35,10 @@ def largest_decoding(options: Namespace) -> list[Setting]:
     return [(_first(options, sorted(options.decoding_tokens, reverse=True)), 0)]
 
 
+def decoding_sm_counts(options: Namespace) -> list[Setting]:
+    return [(largest_decoding(options)[0][0], num_sms) for num_sms in options.sms]
+
+
 def _first(options: Namespace, tokens: list[int]) -> Workload:
     return Workload(options.models[0], options.routings[0], tokens[0])
 

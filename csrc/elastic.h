@@ -102,7 +102,20 @@ struct ExchangeWork {
   u32 run;              // The chunks that a warp casts in a piece, or sums in all.
   i32 stages_own_rows;  // Otherwise they are read where they lie.
   u64 token_bytes;      // Of a dispatch's input, before any cast.
+  u32 local_tickets;    // For the header, and for the shares of the NVLink peers' rows.
   u32 puts_per_peer;    // The most in which the rows go to a remote rank. A block makes each.
+};
+
+// Of a padded dispatch of FP4 rows. Their scales are swizzled, unless `scales_pitch` is 0.
+struct Fp4Scales {
+  u64 given_scales;  // Floats: the global scale of a cast. Otherwise one for each token, or none.
+  u64 row_scales;    // Where those of the tokens arrive.
+};
+
+// Of a padded combine that overlaps a GEMM: a word for each block of an expert's rows.
+struct RowSignals {
+  u64 address, value, block_rows;
+  u64 num_sms;
 };
 
 // Decode dispatch and combine. A call with a hook is launched twice: to send, and to receive.
@@ -120,6 +133,9 @@ struct ExchangeArgs {
   ElasticArgs local;
   PlanLayout plan;  // Of padded rows, as addresses.
   StatsVector waited;
+  i32 is_fp4;
+  Fp4Scales fp4;
+  RowSignals signals;
   u64 recv_buffers[kMaxPeers];  // Of each rank of this node.
 };
 

@@ -242,8 +242,9 @@ struct alignas(1024) Region {
   TopologyTable topology;
 };
 
-// What a kernel can wait for, in the order in which each mode does.
-enum Phase : u32 { kCredits, kArrivals, kHeaders, kRings, kClosing, kNumPhases };
+// What a kernel can wait for, in the order in which each mode does. The last is the rank's own
+// GEMM.
+enum Phase : u32 { kCredits, kArrivals, kHeaders, kRings, kClosing, kSignals, kNumPhases };
 
 // A wait of more than a millisecond. It is kept if the call fails. A rank's earliest one, by phase
 // and then by order, is what holds it up.
@@ -349,7 +350,7 @@ struct MoveArgs {
 };
 
 enum ElementType : i32 { kBFloat16, kFloat16, kFloat32 };
-enum Cast : i32 { kNoCast, kFp8, kFp8PowerOfTwo, kFp8Ue8m0 };
+enum Cast : i32 { kNoCast, kFp8, kFp8PowerOfTwo, kFp8Ue8m0, kNvfp4 };
 
 // A caller's vector of statistics.
 struct StatsVector {

@@ -17,6 +17,7 @@ from deep_ep_reference import (
     EPError,
     Layout,
     Receive,
+    RowSignals,
     RowStyle,
     Sums,
 )
@@ -51,7 +52,7 @@ class Request(NamedTuple):
     rows: Tensor
     scales: Tensor | None = None
     topk_idx: Tensor | None = None
-    topk_weights: Tensor | None = None
+    topk_weights: Tensor | None = None  # In a dispatch of FP4: the global scale, or the tokens'.
     # A `Buffer`'s first dispatch has a `Routing`, and the others go by their ids alone. A call with
     # a handle has `Routes`, or in low-latency mode an `ExpertPlan`.
     routes: Any = None
@@ -62,6 +63,7 @@ class Request(NamedTuple):
     # Whether a low-latency call only sends, and returns a `receive`; or whether a dispatch with a
     # host sync may stop before it has the counts, and return a `finish`.
     defers: bool = False
+    signals: RowSignals | None = None  # Of a low-latency combine that overlaps a GEMM.
 
 
 class Result(NamedTuple):

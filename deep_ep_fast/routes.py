@@ -16,6 +16,7 @@ from torch import Tensor
 from deep_ep_reference import ElasticForm, ElasticPlan, Plan, Summary, Topology
 
 MAX_DECODE_TOKENS = 512  # The most that a rank sends by the decode protocol, unless padded.
+MAX_DECODE_TOPK = 32  # Likewise.
 
 _PLAN = ("send_index", "rank_prefix", "plan_id", "sent_ids", "orders", "tokens", "slots", "ends")
 # In the order of `ElasticRoutes` and `ElasticSummary` in csrc/elastic.h.

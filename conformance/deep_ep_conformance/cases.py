@@ -7,7 +7,9 @@ ROUTINGS = ("uniform", "group-limited", "one expert", "empty slots", "repeated e
 FORMS = ("contiguous", "strided", "column-major", "misaligned", "broadcast")
 PLACES = ("ordinary", "buffer.memory()", "received")
 ROUTES_BY = ("a map", "ids and probs", "ids and weights")
-CASTS = ("none", "fp8", "power of two", "ue8m0")
+CAST_ALREADY = ("fp4", "swizzled fp4")  # Such rows go by low_latency_dispatch_fp4.
+FP4_CASTS = ("nvfp4", *CAST_ALREADY)
+CASTS = ("none", "fp8", "power of two", "ue8m0", *FP4_CASTS)
 
 LOW_LATENCY_DISPATCH, LOW_LATENCY_COMBINE = "low_latency_dispatch", "low_latency_combine"
 ELASTIC_DISPATCH, ELASTIC_COMBINE = "elastic dispatch", "elastic combine"
@@ -75,6 +77,7 @@ class Step:
     wait_delays: list[int] | None = None  # The same for the wait of a call with defer_epilogue.
     hook_on_other_stream: bool = False
     zero_copy: bool = False
+    signal_rows: int | None = None  # An overlapped combine's block_m, or 0 for src_signals.
     out_form: str | None = None
     # This dispatch and the combine after it are a replay of the graph captured at that step.
     graph: int | None = None

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from .cases import (
     CACHED_ELASTIC_DISPATCH,
+    CAST_ALREADY,
     CASTS,
     ELASTIC_COMBINE,
     ELASTIC_DISPATCH,
@@ -141,7 +142,7 @@ class _History:
             "cast": draw(st.sampled_from(CASTS)),
             "has_statistics": draw(st.booleans()),
         }
-        self.steps.append(Step(LOW_LATENCY_DISPATCH, graph=graph, **fields))
+        self.steps.append(with_cast(Step(LOW_LATENCY_DISPATCH, graph=graph, **fields)))
 
     def _low_latency_combine(self, source: int) -> None:
         draw, dispatch = self._draw, self.steps[source]
@@ -154,6 +155,8 @@ class _History:
             "zero_copy": row_type == "bfloat16" and draw(st.booleans()),
             "out_form": draw(st.none() | st.sampled_from(FORMS[:-1])),
         }
+        if fields["form"] == "contiguous":
+            fields["signal_rows"] = draw(st.sampled_from([None, None, 0, 1, 64]))
         self.steps.append(Step(LOW_LATENCY_COMBINE, dispatch.hidden, row_type, **fields))
 
     def _elastic_dispatch(self, graph: int | None = None) -> None:
@@ -262,6 +265,14 @@ _PAYLOADS = st.one_of(
         }
     ),
 )
+
+
+def with_cast(step: Step) -> Step:
+    """Fits a low-latency dispatch to its cast. Rows that are cast already have no statistics."""
+    if step.cast not in CAST_ALREADY:
+        return step
+    hidden = step.hidden + step.hidden % 2
+    return replace(step, hidden=hidden, has_statistics=False, has_weights=step.has_statistics)
 
 
 def divisions(num_ranks: int) -> Sequence[list[int]]:

@@ -1,6 +1,7 @@
 #include "decode.h"
 
 #include <algorithm>
+#include <utility>
 
 namespace deep_ep_fast {
 namespace {
@@ -26,7 +27,7 @@ void deal_dispatch(ExchangeArgs& args, u32 num_warps) {
     // A few tokens are cut finer, since then nothing counts but the time of one warp.
     const u32 chunks = divide_up(args.hidden, kChunkChannels);
     work.run = std::clamp(divide_up(num_tokens * chunks, num_warps), 1u, kChunksInFlight);
-    work.token_bytes *= args.local.element == kFloat32 ? 4 : 2;
+    work.token_bytes = args.hidden * (args.local.element == kFloat32 ? 4 : 2);
     work.stages_own_rows = true, parts = divide_up(chunks, work.run);
   }
   work.items = divisor(num_tokens), work.num_items = num_tokens * (parts + 1);
@@ -73,7 +74,11 @@ void DecodeCall::launch_padded(Batch& batch, const PaddedLaunch& launch) const {
                     &plan.sent_starts, &plan.return_starts}) {
     *part = launch.results[3] + 4 * *part;
   }
-  launch_kernel(batch, is_dispatch_ ? "padded_dispatch" : "padded_combine", args);
+  if (args.is_fp4) args.fp4 = {std::exchange(local.given[kWeights], 0), launch.row_scales};
+  args.signals = launch.signals;
+  const char* const dispatch = args.is_fp4 ? "fp4_dispatch" : "padded_dispatch";
+  const char* const combine = args.signals.address != 0 ? "overlapped_combine" : "padded_combine";
+  launch_kernel(batch, is_dispatch_ ? dispatch : combine, args);
 }
 
 void DecodeCall::launch(Batch& batch, u64 tag, const Routes& routes, const Fields& given,
@@ -90,6 +95,10 @@ void DecodeCall::launch(Batch& batch, u64 tag, const Routes& routes, const Field
 
 void DecodeCall::launch_kernel(Batch& batch, const char* kernel, ExchangeArgs& args) const {
   Grid grid{args.has_too_many_tokens ? 1 : blocks_, kExchangeThreads, 0};
+  const bool overlaps = args.signals.address != 0;
+  if (overlaps) grid.blocks = std::min<u64>(grid.blocks, args.signals.num_sms);
+  // Beside a GEMM blocks are few, so the one that has sent the header sends rows too.
+  args.work.local_tickets = std::max(grid.blocks + overlaps, 2u);
   batch.launches_early = launches_early_;
   args.is_captured = batch.is_captured();
   args.work.stages_own_rows = !(args.sends && args.receives);  // A hook reads none of the inputs.

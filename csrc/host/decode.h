@@ -13,6 +13,8 @@ struct PaddedLaunch {
   Fields given, results;  // The results are rows, scales, counts and the plan.
   StatsVector received, waited;
   u32 num_tokens, index_bytes;
+  u64 row_scales;      // As in Fp4Scales. The given ones are in the place of the weights.
+  RowSignals signals;  // With those, the launch only sends.
 };
 
 // A launch is one kernel.

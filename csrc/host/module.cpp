@@ -125,7 +125,8 @@ void bind_reports(py::module_& module) {
       .value("ARRIVALS", kArrivals)
       .value("HEADERS", kHeaders)
       .value("RINGS", kRings)
-      .value("CLOSING", kClosing);
+      .value("CLOSING", kClosing)
+      .value("SIGNALS", kSignals);
   py::class_<Wait>(module, "Wait")
       .READ_ONLY(Wait, phase)
       .READ_ONLY(Wait, order)

@@ -9,10 +9,11 @@ namespace {
 void launch_padded(const DecodeCall& prepared, u64 stream, u64 tag, bool sends, bool receives,
                    i32 hook_cell, const Fields& given, const Fields& results,
                    const StatsVector& received, const StatsVector& waited, u32 num_tokens,
-                   u32 index_bytes) {
+                   u32 index_bytes, u64 row_scales, const std::optional<RowSignals>& signals) {
   Batch batch(prepared.queue, stream, Replays::kLeftToCaller);
-  prepared.launch_padded(batch, {tag, sends, receives, hook_cell, given, results, received, waited,
-                                 num_tokens, index_bytes});
+  prepared.launch_padded(
+      batch, {tag, sends, receives, hook_cell, given, results, received, waited, num_tokens,
+              index_bytes, row_scales, signals.value_or(RowSignals{})});
 }
 
 void launch_decode(const DecodeCall& prepared, u64 stream, u64 tag, const Routes& routes,
@@ -55,6 +56,7 @@ void bind_structs(py::module_& module) {
       .FIELD(ExchangeArgs, sums_by_node)
       .FIELD(ExchangeArgs, hidden)
       .FIELD(ExchangeArgs, cast)
+      .FIELD(ExchangeArgs, is_fp4)
       .FIELD(ExchangeArgs, layout)
       .FIELD(ExchangeArgs, plan)
       .ARRAY(ExchangeArgs, recv_buffers);

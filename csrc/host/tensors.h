@@ -104,5 +104,6 @@ CASTER(StatsVector, TensorCaster<deep_ep_fast::StatsVector>)
 CASTER(MemoryHandle, MemoryHandleCaster)
 CASTER(MoveGrid, TupleCaster<deep_ep_fast::MoveGrid, deep_ep_fast::u32>)
 CASTER(RecvLayout, TupleCaster<deep_ep_fast::RecvLayout, deep_ep_fast::u64>)
+CASTER(RowSignals, TupleCaster<deep_ep_fast::RowSignals, deep_ep_fast::u64>)
 CASTER(PlanLayout, TupleCaster<deep_ep_fast::PlanLayout, deep_ep_fast::u64>)
 }  // namespace pybind11::detail

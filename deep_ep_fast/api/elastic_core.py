@@ -24,13 +24,14 @@ from .. import settings
 from ..cuda._native import kinds
 from ..cuda.geometry import staging_bytes_per_peer
 from ..interface import NO_STATS, Request, Result
-from ..routes import Routes
+from ..routes import MAX_DECODE_TOKENS, MAX_DECODE_TOPK, Routes
 from . import arguments
 from .arguments import MAX_TOKENS, length, whole_number, within_limit
 from .base import BufferBase, Options, Rows, process_group
 from .compiling import outside_compiled_code
 from .elastic_handle import EPHandle
 from .events import EventHandle
+from .masks import Masks
 from .operation import Operation
 
 COMBINE = Sums.BY_NODE.value
@@ -104,7 +105,7 @@ class ElasticCore(BufferBase):
         routes, max_tokens, syncs = None, 0, operation.syncs
         if handle is None:
             num_tokens = length(first)
-            max_tokens = self._max_tokens(token_limit, num_tokens, syncs)
+            max_tokens = self._max_tokens(operation, token_limit, num_tokens)
             # With a host sync M sizes nothing, so it may change from call to call.
             way: object = -1 if syncs else max_tokens, self.allow_hybrid_mode
         else:
@@ -150,6 +151,10 @@ class ElasticCore(BufferBase):
         read = () if defers_biases else biases
         if checks := operation.checks_for(key, 0, (x, topk_weights, *read)):
             form, num_rows = self._form_of(routes), routes.num_rows
+            # Only the decode protocol can go on without a rank.
+            is_decoded = name != Sums.UNROUNDED or self.num_rdma_ranks == 1
+            is_small = form.is_fixed and 0 < form.max_tokens <= MAX_DECODE_TOKENS
+            operation.may_mask = is_small and is_decoded and not defers_biases
             checks.combined(x, num_rows, biases, routes.num_tokens)
             slots = () if form.is_expanded else (form.topk,)
             checks.weights(topk_weights, (num_rows, *slots))
@@ -160,9 +165,10 @@ class ElasticCore(BufferBase):
         """The SMs of a call without `num_sms`, unless it is small. No argument has an effect."""
         return _OVERLAPPING_SMS if self.prefer_overlap_with_compute else _EXCLUSIVE_SMS
 
-    def _max_tokens(self, given: object, num_tokens: int, syncs: bool) -> int:
-        limit = self.num_max_tokens_per_rank if given is None else given
+    def _max_tokens(self, operation: Operation, given: object, num_tokens: int) -> int:
+        limit, syncs = self.num_max_tokens_per_rank if given is None else given, operation.syncs
         limit = whole_number(_TOKEN_LIMIT, limit, 0, MAX_TOKENS)
+        operation.may_mask = not syncs and 0 < limit <= MAX_DECODE_TOKENS
         if limit == 0 and syncs:
             return num_tokens
         if num_tokens > limit:
@@ -226,6 +232,7 @@ class ElasticCore(BufferBase):
         style: RowStyle,
     ) -> None:
         asked = whole_number("num_sms", asked_sms or 0, 0)
+        operation.may_mask &= 0 < elastic.topk <= MAX_DECODE_TOPK
         signature, form = arguments.describe(name, checked, elastic.num_experts)
         operation.prepare(
             signature._replace(topk=elastic.topk, max_tokens=elastic.max_tokens),
@@ -236,7 +243,7 @@ class ElasticCore(BufferBase):
 
 
 @outside_compiled_code
-class V2Buffer(ElasticCore):
+class V2Buffer(ElasticCore, Masks):
     """What DeepEP's `ElasticBuffer` and `EPBuffer` have in common."""
 
     num_cpu_timeout_secs: float

@@ -72,6 +72,7 @@ class Operation:
     stream: StreamId | None = None  # The one that the call runs on.
     hook: Hook | None = None
     prepared: Any = None  # A `Prepared`, once the checks have passed.
+    may_mask = False  # Whether it is a call by expert ids that can go on without a rank.
     _caller_stream: StreamId | None = None
     _on_comm: OnCommStream | None = None
     _callers_device: int | None = None  # If it is not the call's.
@@ -196,7 +197,7 @@ class Operation:
         """After the checks. `settings` are those of `Call`."""
         policy, known = self._policy, self._session.prepared
         signature = signature._replace(backend=policy.label(self._backend.name))
-        masks = self._is_low_latency and policy.masks
+        masks = policy.masks and (self._is_low_latency or self.may_mask)
         call = Call(signature, policy.timeout, self.syncs, masks=masks, **settings)
         is_fixed = form.elastic is not None and form.elastic.is_fixed
         takes_slot = self._is_low_latency or (is_fixed and self.name != CACHED_ELASTIC_DISPATCH)
@@ -299,7 +300,8 @@ class Operation:
     def _bare_call(self, label: str = "") -> Call:
         """The hosts wait for a low-latency call that is refused, so it need not fail the buffer."""
         policy, is_low_latency = self._policy, self._is_low_latency
-        signature, masks = Signature(self.name or "", label), is_low_latency and policy.masks
+        signature = Signature(self.name or "", label)
+        masks = policy.masks and (is_low_latency or self.may_mask)
         return Call(signature, policy.timeout, self.syncs or is_low_latency, masks=masks)
 
     def _choose_backend(self, device: torch.device) -> None:

@@ -23,7 +23,10 @@ PROGRAMS = {  # Source files, and the kernels that every variant has.
         *("exchange_headers", "layout_int32", "layout_int64", "plan", "scatter"),
         *("gather_bfloat16", "gather_float16", "gather_float32"),
     ),
-    "decode": ("decode_dispatch", "decode_combine", "padded_dispatch", "padded_combine", "mask"),
+    "decode": (
+        *("decode_dispatch", "decode_combine", "padded_dispatch", "padded_combine"),
+        *("fp4_dispatch", "overlapped_combine", "mask"),
+    ),
     "local": ("expand", "reduce", "address_returns", "index_returns", "sum_nodes", "sum_returns"),
 }
 OLDEST_ARCHITECTURE = 80

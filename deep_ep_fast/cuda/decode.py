@@ -15,16 +15,18 @@ from deep_ep_reference import (
     LOW_LATENCY_DISPATCH,
     Call,
     CapacityError,
+    Cast,
     ExpertShape,
     Signature,
     Sums,
+    fp4,
     fp8,
 )
 from deep_ep_reference.low_latency import expert_shape
 
 from ..interface import COMBINES, Form
 from ..rdma.network import Network
-from ..routes import MAX_DECODE_TOKENS, layout_for
+from ..routes import MAX_DECODE_TOKENS, MAX_DECODE_TOPK, layout_for
 from . import _native, slot_layout, torch_calls
 from .decode_steps import cast_of, plan_layout
 from .geometry import Geometry
@@ -35,7 +37,6 @@ from .throughput import constants
 
 logger = logging.getLogger("deep_ep_fast")
 
-_MAX_TOPK = 32  # Of compact and expanded rows.
 _MAX_SLOT_BYTES = 64 << 20  # Of a receive buffer that only they need.
 _MAX_SLOT_BYTES_BETWEEN_NODES = 512 << 20  # There it holds the send buffers too.
 _EPOCHS = 1 << 48
@@ -72,10 +73,16 @@ class Decode:
             layout = slot_layout.dispatch_layout(shape, row_bytes, scale_bytes, sharing)
         else:
             layout = slot_layout.padded_combine_layout(shape, row_bytes, sharing)
-        wanted = slot_layout.round_trip_bytes(shape, element_bytes, sharing)
+        wanted = slot_layout.round_trip_bytes(shape, max(element_bytes, 2), sharing)
         memory = self.recv_buffers.provide(call, layout.num_bytes, wanted, self._masked, call.masks)
         self._masked |= memory.absent
         num_local, rows_per_expert, _ = shape.rows
+        num_scales, pitch = fp8.scale_words(shape.hidden, cast), rows_per_expert
+        if cast.is_fp4:
+            num_scales, pitch = (
+                fp4.scale_words(shape.hidden),
+                fp4.TILE_ROWS * (cast is not Cast.FP4),
+            )
         args = _native.ElasticArgs(
             element=element_of(call.signature.row_type),
             topk=shape.topk,
@@ -83,14 +90,14 @@ class Decode:
             max_tokens=shape.max_tokens,
             num_rows=num_local * rows_per_expert,
             row_bytes=row_bytes,
-            num_scales=fp8.scale_words(shape.hidden, cast),
+            num_scales=num_scales,
             scale_bytes=4,
-            scales_pitch=rows_per_expert,
+            scales_pitch=pitch,
         )
         no_handle = layout_for(self._launcher.topology, None).places()
         fixed = _native.Constants(args, no_handle, shape.num_ranks, True)
         padded = {"hidden": shape.hidden, "cast": cast_of(call), "plan": plan_layout(shape)}
-        return self._native_call(call, fixed, memory, layout, **padded)
+        return self._native_call(call, fixed, memory, layout, is_fp4=cast.is_fp4, **padded)
 
     def prepare_elastic(self, call: Call, form: Form) -> tuple[_native.DecodeCall | None, bool]:
         """A call that has room for some tokens, if any, and whether that is for all M of them.
@@ -98,21 +105,25 @@ class Decode:
         Only the second kind needs a receive buffer, and is collective if that must grow.
         """
         shape = expert_shape(call, self._geometry.num_ranks)
-        if shape.max_tokens == 0 or not 0 < shape.topk <= _MAX_TOPK:
+        if shape.max_tokens == 0 or not 0 < shape.topk <= MAX_DECODE_TOPK:
             return None, False
-        sharing = Sharing(False, self._num_remote)
+        sharing = Sharing(call.masks, self._num_remote)
         layout_with = partial(_elastic_layout, call, form, shape, sharing)
         layout, most_bytes = layout_with(shape.max_tokens), _MAX_SLOT_BYTES
         if sharing.num_remote:
             most_bytes = _MAX_SLOT_BYTES_BETWEEN_NODES
         is_whole = shape.max_tokens <= MAX_DECODE_TOKENS and layout.num_bytes <= most_bytes
-        if sharing.num_remote and not (is_whole and self._crosses_nodes(call.signature, layout)):
+        if call.masks:  # No other protocol can go on without a rank.
+            is_whole = True
+        elif sharing.num_remote and not (is_whole and self._crosses_nodes(call.signature, layout)):
             return None, False
         if is_whole:
             # With room for a BF16 combine too, so that a warm-up adds one buffer and not two.
             combine = slot_layout.combine_layout(shape, 2 * shape.hidden, True, sharing)
             wanted = max(layout.num_bytes, min(combine.num_bytes, most_bytes))
-            memory = self.recv_buffers.provide(call, layout.num_bytes, wanted, frozenset(), False)
+            masked = self._masked if call.masks else frozenset()
+            memory = self.recv_buffers.provide(call, layout.num_bytes, wanted, masked, call.masks)
+            self._masked |= memory.absent
         else:
             # The rings are idle until the throughput kernels of this same call start.
             memory = self.recv_buffers.in_staging()

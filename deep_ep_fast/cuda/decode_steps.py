@@ -7,8 +7,9 @@ import itertools
 from typing import Any
 
 import torch
+from torch.nn.functional import pad
 
-from deep_ep_reference import Call, Cast, ExpertPlan, ExpertShape, Receive, expert_plan, fp8
+from deep_ep_reference import Call, Cast, ExpertPlan, ExpertShape, Receive, expert_plan, fp4, fp8
 
 from ..interface import Form, Request, Result, Step
 from ..routes import Routes, layout_for
@@ -29,7 +30,9 @@ def plan_layout(shape: ExpertShape) -> list[int]:
 
 
 def cast_of(call: Call) -> _native.Cast:
-    return _native.Cast(list(Cast).index(call.signature.cast))
+    """Rows that are cast already need none."""
+    casts = list(Cast)[: list(Cast).index(Cast.FP4)]
+    return _native.Cast(casts.index(cast) if (cast := call.signature.cast) in casts else 0)
 
 
 class HookCells:
@@ -59,36 +62,79 @@ class _PaddedStep:
     ) -> None:
         self._shape, self._launcher, self._native, self._cells = shape, launcher, native, cells
         self._row_type: Any = call.signature.row_type
-        cast, (num_local, capacity, hidden) = call.signature.cast, shape.rows
-        words = fp8.scale_words(hidden, cast)
-        scales = (num_local, capacity, words), (words * capacity, 1, capacity), fp8.scale_type(cast)
-        self._scales = None if cast is Cast.NONE else scales
-        received_type: Any = self._row_type if cast is Cast.NONE else torch.float8_e4m3fn
-        self._rows = shape.rows, (capacity * hidden, hidden, 1), received_type
-        self._counts = (num_local,), (1,), torch.int32
-        self._plan = (expert_plan.num_words(shape),), (1,), torch.int32
 
-    def _launch(self, request: Request, results: tuple[Any, ...], tokens: int) -> Receive | None:
-        """The results are rows, scales, counts and the plan."""
+    def _launch(
+        self, request: Request, results: tuple[Any, ...], tokens: int, row_scales: int = 0
+    ) -> Receive | None:
+        """The results are rows, scales, counts and the plan. `row_scales` is an address."""
         launcher, launch, ids = self._launcher, self._native.launch_padded, request.topk_idx
         assert ids is not None
-        tag, rest = launcher.tag, (results, *request.stats, tokens, ids.element_size())
-        if not request.defers:
-            launch(launcher.current_stream(), tag, True, True, 0, request, *rest)
+        tag, signals = launcher.tag, request.signals
+        rest = results, *request.stats, tokens, ids.element_size(), row_scales
+        if not (request.defers or signals):
+            launch(launcher.current_stream(), tag, True, True, 0, request, *rest, None)
             return None
         cell = self._cells.take(launcher.is_capturing)
-        launch(launcher.current_stream(), tag, True, False, cell, request, *rest)
-        return lambda: launch(launcher.current_stream(), tag, False, True, cell, (), *rest)
+        words = signals and (signals.words.data_ptr(), *signals[1:])
+        launch(launcher.current_stream(), tag, True, False, cell, request, *rest, words)
+
+        def receive() -> None:
+            launch(launcher.current_stream(), tag, False, True, cell, (), *rest, None)
+
+        # Only a few SMs send beside a GEMM, and all receive. So that is always a launch apart.
+        if request.defers:
+            return receive
+        receive()
+        return None
 
 
 class PaddedDispatch(_PaddedStep):
+    def __init__(self, call: Call, shape: ExpertShape, *others: Any) -> None:
+        super().__init__(call, shape, *others)
+        cast, (num_local, capacity, width) = call.signature.cast, shape.rows
+        row_type: Any = {Cast.NVFP4: torch.uint8}.get(cast, self._row_type)
+        self._scales: tuple[Any, ...] | None = None
+        if cast.is_fp4:
+            width, self._scales = (width + 1) // 2, _fp4_scales(call, shape)
+        elif cast is not Cast.NONE:
+            words, row_type = fp8.scale_words(width, cast), torch.float8_e4m3fn
+            strides = words * capacity, 1, capacity
+            self._scales = (num_local, capacity, words), strides, fp8.scale_type(cast)
+        self._rows = (num_local, capacity, width), (capacity * width, width, 1), row_type
+        self._row_scales = None
+        if call.signature.weight_type is not None:
+            self._row_scales = (num_local, capacity), (capacity, 1), torch.float32
+        self._counts = (num_local,), (1,), torch.int32
+        self._plan = (expert_plan.num_words(shape),), (1,), torch.int32
+        self._groups = -(-shape.hidden // fp4.GROUP_CHANNELS) if cast is Cast.FP4 else 0
+
     def __call__(self, request: Request) -> Result:
         new, num_tokens = torch_calls.allocator(), request.rows.shape[0]
         rows, counts, words = new(*self._rows), new(*self._counts), new(*self._plan)
-        scales = self._scales and new(*self._scales)
-        receive = self._launch(request, (rows, scales, counts, words), num_tokens)
+        scales: Any = self._scales and new(*self._scales)
+        floats, address = None, 0
+        if request.scales is not None:
+            if missing := -request.scales.shape[1] % 4:  # The kernel moves whole words.
+                request = request._replace(
+                    scales=pad(request.scales.view(torch.uint8), (0, missing))
+                )
+            if self._groups % 4:
+                scales = scales[:, :, : self._groups]
+            if self._row_scales is not None:
+                address = (floats := new(*self._row_scales)).data_ptr()
+        receive = self._launch(request, (rows, scales, counts, words), num_tokens, address)
         plan = ExpertPlan(self._shape, num_tokens, words)
-        return Result(rows, scales, None, None, plan, counts, receive)
+        return Result(rows, scales, None, floats, plan, counts, receive)
+
+
+def _fp4_scales(call: Call, shape: ExpertShape) -> tuple[Any, ...]:
+    """The arguments of `empty`. `spec.fp4.swizzle` explains the tiles."""
+    (num_local, capacity, hidden), dtype = shape.rows, call.signature.scale_type
+    words, tiles = fp4.scale_words(hidden), -(-capacity // fp4.TILE_ROWS)
+    if call.signature.cast is Cast.FP4:
+        return (num_local, capacity, 4 * words), (4 * words * capacity, 4 * words, 1), dtype
+    strides = 16, 4, 512 * words, 1, 512, 512 * words * tiles
+    return (32, 4, tiles, 4, words, num_local), strides, dtype or torch.float8_e4m3fn
 
 
 class PaddedCombine(_PaddedStep):

@@ -4,20 +4,22 @@ import threading
 from contextlib import suppress
 
 from ..diagnosis.flight_recorder import SITE_BITS, FlightRecorder
-from ..diagnosis.records import GpuProgress, State, Wait, name_call
+from ..diagnosis.records import SIGNALS_PHASE, GpuProgress, State, Wait, name_call
 from . import _native
 from ._native import Phase
 
-assert SITE_BITS == _native.SITE_BITS
+assert SITE_BITS == _native.SITE_BITS and Phase.SIGNALS.value << 32 == SIGNALS_PHASE
 
 _LOW_LATENCY, _THROUGHPUT = "low latency", "throughput"
 _LANES = {
     Phase.CREDITS: _LOW_LATENCY,
     Phase.ARRIVALS: _LOW_LATENCY,
+    Phase.SIGNALS: _LOW_LATENCY,
     Phase.HEADERS: _THROUGHPUT,
     Phase.RINGS: _THROUGHPUT,
     Phase.CLOSING: _THROUGHPUT,
 }
+_BEFORE_SENDING = Phase.CREDITS, Phase.SIGNALS
 _EPOCHS = 1 << 62  # What a progress record has room for.
 
 
@@ -47,7 +49,7 @@ class ReportStatus:
             sent[lane] = max(sent[lane], epoch)
             if is_finished or is_low_latency:
                 states[tag >> SITE_BITS] = State.FINISHED if is_finished else State.SENT
-        if (raw := self._earliest_wait()) is not None and raw.phase != Phase.CREDITS:
+        if (raw := self._earliest_wait()) is not None and raw.phase not in _BEFORE_SENDING:
             sent[_LANES[raw.phase]] = max(sent[_LANES[raw.phase]], raw.epoch % _EPOCHS)
         return GpuProgress(sent, states)
 

@@ -165,7 +165,7 @@ def describe(call: Call) -> _native.Call:
     return _native.Call(
         signature=reports.encode(call.signature),
         timeout_ns=int(call.timeout * 1e9),
-        is_low_latency=call.is_low_latency,
+        is_low_latency=call.heeds_masks,
         masks=call.masks,
         operation=reports.OPERATIONS.index(call.kind),
     )

@@ -24,6 +24,7 @@ from deep_ep_reference import (
 
 from ..interface import CACHED_DISPATCH, COMBINE, DISPATCH
 from ..policy import LABELS
+from ..routes import MAX_DECODE_TOKENS
 from . import _native
 from ._native import ErrorCode, FailureKind
 
@@ -42,8 +43,8 @@ OPERATIONS = (
     BARRIER,
 )
 _MASKS_RANKS = (
-    "it has masked ranks for low-latency mode, but an ElasticBuffer needs all of them. Call "
-    "recover() on all ranks."
+    "it has masked ranks, but this call needs all of them. Call recover() on all ranks, or use "
+    f"on_timeout='mask' with a num_max_tokens_per_rank of at most {MAX_DECODE_TOKENS}."
 )
 
 

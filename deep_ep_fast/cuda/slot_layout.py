@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from deep_ep_reference import Cast, ExpertShape, Topology, fp8
+from deep_ep_reference import Cast, ExpertShape, Topology, fp4, fp8
 
 from .. import settings
 from ..rdma.geometry import RdmaGeometry
@@ -48,6 +48,8 @@ def most_remote_ranks(topology: Topology) -> int:
 
 def cast_bytes(hidden: int, element_bytes: int, cast: Cast) -> tuple[int, int]:
     """Of a padded row, and of its scales."""
+    if cast.is_fp4:  # The token may have a scale too.
+        return (hidden + 1) // 2, 4 * (fp4.scale_words(hidden) + 1)
     return hidden * (element_bytes if cast is Cast.NONE else 1), 4 * fp8.scale_words(hidden, cast)
 
 
@@ -69,12 +71,12 @@ def combine_layout(
 ) -> SlotLayout:
     """With partial sums, a token gets at most one row from each rank."""
     num_ranks, max_tokens, _, _, topk = shape
-    if not has_partial_sums or (num_ranks >= topk and not sharing.num_remote):
+    if not has_partial_sums or (num_ranks >= topk and not any(sharing)):
         return padded_combine_layout(shape, row_bytes, sharing)
     stride = round_up(round_up(row_bytes, 16) + 4 * topk * bool(sharing.num_remote))
     offsets, part = _combine_offsets(shape), round_up(max_tokens * stride)
     sends, sent = offsets[2] + num_ranks * part, offsets[2] + part
-    end = sends + sharing.num_remote * sent
+    end = sent if sharing.isolates else sends + sharing.num_remote * sent
     return SlotLayout([*offsets, sends], [0, 0, part, sent], stride, max_tokens, True, end)
 
 

@@ -6,7 +6,7 @@ from enum import Enum
 from typing import NamedTuple
 
 from .processes import Condition
-from .records import HOST_PROTOCOL, Entry, RankSnapshot, State, Wait
+from .records import HOST_PROTOCOL, SIGNALS_PHASE, Entry, RankSnapshot, State, Wait
 
 
 class Cause(Enum):
@@ -20,6 +20,7 @@ class Cause(Enum):
     GPU_BEHIND = "made the call, but its GPU has not run it"
     TOO_LATE = "made the call too late"
     DATA_LOST = "made the call, but its data did not arrive"
+    NO_SIGNAL = "made the call, but its GEMM has not signalled all rows"
 
 
 class RankInfo(NamedTuple):
@@ -55,6 +56,8 @@ def find_causes(infos: Mapping[int, RankInfo]) -> list[Finding]:
         del waits[rank]
     findings: dict[int, Finding] = {}
     for waiter, wait in sorted(waits.items(), key=lambda item: _order(item[1])):
+        if wait.phase == SIGNALS_PHASE:
+            findings[waiter] = Finding(waiter, infos[waiter], Cause.NO_SIGNAL, waiter, wait)
         for rank in wait.awaited:
             info = infos.get(rank, RankInfo(Condition.UNKNOWN, None))
             if rank == waiter or rank in findings:
@@ -86,6 +89,8 @@ def _cause_of(wait: Wait, info: RankInfo, own: Wait | None) -> tuple[Cause, Entr
     if snapshot is None or info.is_silent:
         return Cause.SILENT, last
 
+    if own is not None and own.phase == SIGNALS_PHASE:
+        return None
     has_sent = snapshot.has_sent(wait)
     if own is not None and (own.protocol, own.epoch) == (wait.protocol, wait.epoch):
         has_sent &= own.phase >= wait.phase

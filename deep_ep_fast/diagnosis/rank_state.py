@@ -14,7 +14,7 @@ from deep_ep_reference.validation import first_line
 from . import processes
 from .dumps import DumpFile
 from .flight_recorder import FlightRecorder
-from .records import GpuProgress, Group, Identity, RankSnapshot, Site, Wait
+from .records import SIGNALS_PHASE, GpuProgress, Group, Identity, RankSnapshot, Site, Wait
 
 _LONGEST_FAILURE, _LONGEST_REPORT = 400, 6000
 
@@ -64,7 +64,8 @@ class RankState:
             return wait
         entries = self.flight_recorder.entries({})
         place, number = (entries[-1].site.place, entries[-1].number) if entries else ("?", 1)
-        return Wait(Site(host.operation, place), number, host.awaited, host.seconds)
+        phase = SIGNALS_PHASE * host.is_for_signals
+        return Wait(Site(host.operation, place), number, host.awaited, host.seconds, phase=phase)
 
     def snapshot(self, has_stack: bool = True) -> RankSnapshot:
         snapshot = self.status(has_stack)

@@ -64,6 +64,9 @@ class Identity(NamedTuple):
         return f"rank {self.rank} ({', '.join(known)})"
 
 
+SIGNALS_PHASE = 5 << 32  # Of an overlapped combine that awaits its own rank's GEMM.
+
+
 class Wait(NamedTuple):
     """A long wait for other ranks, which is still going on or has ended in a failure."""
 

@@ -40,6 +40,10 @@ _REMEDIES = {
         "Test the link between those GPUs with `deep-ep-fast doctor`. To go on without the fast "
         "path, set DEEP_EP_FAST_BACKEND=reference or DEEP_EP_FAST_ON_TIMEOUT=fallback."
     ),
+    Cause.NO_SIGNAL: (
+        "Check that the GEMM has been launched on another stream and finds free SMs, and that each "
+        "of its signals ends at exactly `threshold` or `src_signal_expect_value`."
+    ),
 }
 _PROGRESS = {
     State.ENTERED: "had not returned",

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from deep_ep_reference import Call, Layout, RowStyle, validation
+from deep_ep_reference import Call, Layout, RowStyle, fp4, validation
 
 from ..interface import COMBINES, Form, Request, Result
 from ..routes import MAX_DECODE_TOKENS, Routes
@@ -61,6 +61,8 @@ def of_results(
         if got.finish is not None and wanted.finish is not None:  # The biases are yet to be made.
             got, wanted = got.finish(()), wanted.finish(())
         return _of_sums(request, got, wanted)
+    if call.signature.cast.is_fp4:
+        got, wanted = (_with_scales_by_row(one) for one in (got, wanted))
     if call.is_low_latency:
         return _of_expert_rows(got, wanted)
     if wanted.routes is not None and (found := _of_handle(got, wanted)):
@@ -113,14 +115,20 @@ def _expanded_rows(routes: Routes, style: RowStyle) -> Tensor:
     return is_defined
 
 
+def _with_scales_by_row(result: Result) -> Result:
+    assert result.scales is not None
+    return result._replace(scales=fp4.by_row(result.scales, result.rows.shape[1]))
+
+
 def _of_expert_rows(got: Result, wanted: Result) -> Difference | None:
     ranges, tokens = wanted.routes.part("ranges"), wanted.routes.part("source_tokens")
     ours, theirs = ([one.counts, one.routes.part("ranges")] for one in (got, wanted))
     if found := _first(("recv_count", "handle[1]"), ours, theirs):
         return found
     is_filled = torch.arange(tokens.shape[1], device=tokens.device) < wanted.counts[:, None]
-    ours, theirs = ([one.routes.part("source_tokens"), *one[:2]] for one in (got, wanted))
-    if (found := _first(("handle[0]", *_RECEIVED[:2]), ours, theirs, is_filled)) is None:
+    ours, theirs = ([one.routes.part("source_tokens"), *one[:4]] for one in (got, wanted))
+    names = "handle[0]", *_RECEIVED[:3], "per_token_scale"
+    if (found := _first(names, ours, theirs, is_filled)) is None:
         return None
     expert, row = found.place[:2]
     source = int(((ranges[expert] >> 32) + (ranges[expert] & 0xFFFFFFFF) <= row).sum())

@@ -29,6 +29,9 @@ class Reference(ReferenceBackend):
 
     def _dispatch(self, call: Call, form: Form, request: Request) -> Result:
         payload, routes, stats = _detached(request), request.routes, request.stats
+        if call.signature.cast.is_fp4:
+            got, floats, receive = self.dispatch_fp4(call, payload, stats, request.defers)
+            return Result(got.rows, got.scales, None, floats, got.plan, got.counts, receive)
         if call.is_low_latency:
             assert payload.topk_idx is not None
             (rows, scales, counts, plan), receive = self.dispatch_to_experts(
@@ -59,6 +62,8 @@ class Reference(ReferenceBackend):
             return Result(*returned.summed(biases))
         (x, _, ids, weights), out = payload, request.out
         assert ids is not None and weights is not None
+        if request.signals is not None:
+            self.await_signals(call, routes, request.signals)
         if out is None:
             out = torch.empty(routes.num_tokens, x.shape[-1], dtype=x.dtype, device=x.device)
         tensors = x, ids, weights, out.detach()

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from . import validation
+from .exchange import retried
 from .interface import Call, Delivery, Payload, Routing, RowStyle, Summary, Sums
 from .plan import ElasticForm, ElasticPlan, Plan
 from .tensors import as_bytes, by_last_slot, empty_like_rows, is_repeated, look_up, ordered_sum
@@ -15,6 +16,7 @@ from .throughput import Returned, ThroughputCalls, rows_by_rank
 class ElasticCalls(ThroughputCalls):
     """The calls of an `ElasticBuffer`. Rows travel as in throughput mode, and are then arranged."""
 
+    @retried
     def dispatch_slots(
         self, call: Call, form: ElasticForm, payload: Payload, style: RowStyle, tally: Tensor | None
     ) -> Delivery:
@@ -137,6 +139,7 @@ class ElasticCalls(ThroughputCalls):
         """
         return self.return_slots(call, routes, payload).summed(biases)
 
+    @retried
     def return_slots(self, call: Call, routes: ElasticPlan, payload: Payload) -> Returned:
         """The collective part of `gather_slots`, whose arguments and errors it has.
 

@@ -14,6 +14,7 @@ from .errors import EPError, PeerTimeout
 from .interface import Call
 from .plan import Topology
 from .store_group import StoreGroup
+from .tensors import as_bytes
 from .validation import Header, describe
 from .waiting import wait_until
 from .wire import Transfers, Wire, WireBroken, all_to_all_through_store
@@ -46,7 +47,7 @@ def retried(method: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Re
 class Exchange:
     """What all modes share: one rank's headers and transfers, its masks and its lasting failure.
 
-    A low-latency call leaves out the masked ranks, which must be the same on all the others.
+    A call that `heeds_masks` leaves out the masked ranks, which must be the same on all others.
     """
 
     def __init__(self, group: dist.ProcessGroup, topology: Topology, roll: StoreGroup) -> None:
@@ -113,7 +114,7 @@ class Exchange:
         return self._failure
 
     def _participants(self, call: Call) -> StoreGroup:
-        absent = self._masked - {self._topology.rank} if call.is_low_latency else frozenset()
+        absent = self._masked - {self._topology.rank} if call.heeds_masks else frozenset()
         if absent not in self._by_absent_ranks:
             self._by_absent_ranks[absent] = self._everyone.without(absent)
         return self._by_absent_ranks[absent]
@@ -158,7 +159,25 @@ class Exchange:
         """An all-to-all, right after `_exchange_headers`.
 
         Each tensor's first `sent[0]` rows go to rank 0, the next `sent[1]` to rank 1, and so on.
+        Rows for a masked rank stay here, and those from one are zero.
         """
+        if not (call.heeds_masks and any(sent[one] or received[one] for one in self._masked)):
+            return self._all_to_all(call, transfers, sent, received)
+        is_live = torch.tensor([rank not in self._masked for rank in range(len(sent))])
+        leaves, arrives = (is_live.repeat_interleave(torch.tensor(n)) for n in (sent, received))
+        pairs = [(as_bytes(rows), as_bytes(into)[: len(arrives)]) for rows, into in transfers]
+        live = [(rows[: len(leaves)][leaves], into[arrives]) for rows, into in pairs]
+        self._all_to_all(call, live, self._of_live(call, sent), self._of_live(call, received))
+        for (_, into), (_, arrived) in zip(pairs, live, strict=True):
+            into.zero_()[arrives] = arrived
+
+    def _of_live(self, call: Call, counts: list[int]) -> list[int]:
+        absent = self._masked if call.heeds_masks else ()
+        return [0 if rank in absent else count for rank, count in enumerate(counts)]
+
+    def _all_to_all(
+        self, call: Call, transfers: Transfers, sent: list[int], received: list[int]
+    ) -> None:
         operation, store_group = call.signature.operation, self._participants(call)
         try:
             if store_group is self._everyone:
@@ -184,7 +203,7 @@ class Exchange:
         if call.is_counted:
             counters = self._progress.counters
             counters.calls[call.kind] += 1
-            for peer, rows in enumerate(sent):
+            for peer, rows in enumerate(self._of_live(call, sent)):
                 counters.bytes_sent[peer] += rows * row_bytes
 
     def _fail(self, error: EPError) -> EPError:

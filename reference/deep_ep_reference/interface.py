@@ -46,12 +46,22 @@ class Cast(str, Enum):
         FP8: e4m3fn, with a float32 scale for each 128 channels.
         POWER_OF_TWO: The same, with scales rounded up to a power of two.
         UE8M0: The same again, with only the scales' exponent bytes, four in an int32.
+        NVFP4: Four bits a value, with an FP8 scale for each 16 channels, swizzled.
+        FP4, SWIZZLED_FP4: Rows are in that format already, and come with their scales.
     """
 
     NONE = "use_fp8=False"
     FP8 = "use_fp8=True"
     POWER_OF_TWO = "round_scale=True"
     UE8M0 = "use_ue8m0=True"
+    NVFP4 = "use_nvfp4=True"
+    FP4 = "FP4 with swizzle_scales=False"
+    SWIZZLED_FP4 = "FP4 with swizzle_scales=True"
+
+    @property
+    def is_fp4(self) -> bool:
+        """Whether the rows travel with four bits a value."""
+        return self in (Cast.NVFP4, Cast.FP4, Cast.SWIZZLED_FP4)
 
     def __str__(self) -> str:
         return self.value
@@ -96,7 +106,7 @@ class Call(NamedTuple):
             call raises at once and leaves the backend usable.
         num_sms: The most SMs that the call's kernels may use.
         max_staged_rows: A hint: the most rows in flight between two ranks, or 0 for no bound.
-        masks: Whether a low-latency call masks a rank that times out, and goes on without it.
+        masks: Whether the call masks a rank that times out, and goes on without it.
         is_counted: Whether the call is added to the `Counters`.
         may_use_all_sms: Whether a small call may ignore `num_sms`.
     """
@@ -122,8 +132,13 @@ class Call(NamedTuple):
 
     @property
     def is_low_latency(self) -> bool:
-        """Whether this is a call of low-latency mode, which alone leaves out masked ranks."""
+        """Whether this is a call of low-latency mode."""
         return self.signature.operation in LOW_LATENCY_OPERATIONS
+
+    @property
+    def heeds_masks(self) -> bool:
+        """Whether masked ranks take no part in it."""
+        return self.masks or self.is_low_latency
 
 
 class Layout(NamedTuple):
@@ -269,6 +284,22 @@ class CallerStats(NamedTuple):
 
     received: Tensor | None = None
     waited: Tensor | None = None
+
+
+class RowSignals(NamedTuple):
+    """How a GEMM tells an overlapped combine which of its rows are written.
+
+    Attributes:
+        words: int32 or uint32 [L * ceil(R * M / block_rows)] or more: one for each block of rows.
+        value: What a block's word holds once its rows are written.
+        block_rows: The rows of a block.
+        num_sms: The most SMs that send beside the GEMM.
+    """
+
+    words: Tensor
+    value: int
+    block_rows: int
+    num_sms: int
 
 
 # A low-latency call's receive hook. It is called once, and finishes the call on the current stream.

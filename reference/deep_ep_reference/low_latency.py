@@ -2,12 +2,15 @@
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from . import fp8, validation
+from . import fp4, fp8, validation
 from .exchange import Exchange, retried
 from .expert_plan import ExpertPlan, ExpertShape, num_words
-from .interface import Call, CallerStats, Cast, ExpertRows, Receive
+from .interface import Call, CallerStats, Cast, ExpertRows, Payload, Receive, RowSignals
+from .progress import HostWait
 from .tensors import RowType, as_bytes, empty_like_rows, is_repeated
+from .waiting import wait_until
 
 
 class LowLatencyCalls(Exchange):
@@ -15,7 +18,13 @@ class LowLatencyCalls(Exchange):
 
     @retried
     def dispatch_to_experts(
-        self, call: Call, x: Tensor, topk_idx: Tensor, tallies: CallerStats, defers: bool
+        self,
+        call: Call,
+        x: Tensor,
+        topk_idx: Tensor,
+        tallies: CallerStats,
+        defers: bool,
+        x_scales: Tensor | None = None,
     ) -> tuple[ExpertRows, Receive | None]:
         """Low-latency dispatch, as `spec.low_latency.dispatch` says. Masked ranks are left out.
 
@@ -25,6 +34,7 @@ class LowLatencyCalls(Exchange):
             topk_idx: int64 or int32 [T, K].
             tallies: The caller's statistics, which the call adds to.
             defers: Whether to return a receive hook.
+            x_scales: [T, S], if the rows are cast already. They may then be of any type and width.
 
         Returns:
             The rows by expert, and the hook or None. The rows have already arrived, so the hook
@@ -38,8 +48,10 @@ class LowLatencyCalls(Exchange):
         shape = expert_shape(call, self._topology.num_ranks)
         num_ranks, _, _, num_local, topk = shape
         capacity = shape.rows[1]
-        fields = [x] if cast is Cast.NONE else list(fp8.cast_to_fp8(x, cast))
-        rows = RowType(shape.rows[1:], fields[0].dtype).allocate(num_local, device)
+        fields = [x] if x_scales is None else [x, x_scales]
+        if x_scales is None and cast is not Cast.NONE:
+            fields = list(fp8.cast_to_fp8(x, cast))
+        rows = RowType((capacity, x.shape[1]), fields[0].dtype).allocate(num_local, device)
         plan = ExpertPlan(shape, len(x), x.new_empty(num_words(shape), dtype=torch.int32))
 
         # A token travels once to each rank that holds one of its experts, with its number and ids,
@@ -92,6 +104,63 @@ class LowLatencyCalls(Exchange):
             tallies.received.add_(totals.to(tallies.received.dtype))
         return ExpertRows(rows, scales, totals.int(), plan), finished(device) if defers else None
 
+    def dispatch_fp4(
+        self, call: Call, payload: Payload, tallies: CallerStats, defers: bool
+    ) -> tuple[ExpertRows, Tensor | None, Receive | None]:
+        """`dispatch_to_experts` for the casts to FP4, as `spec.low_latency.dispatch_fp4` says.
+
+        Args:
+            call, tallies, defers: As there.
+            payload: With `Cast.NVFP4`: rows [T, H], ids, and the global scale in place of weights.
+                Otherwise: one-byte rows [T, H / 2], one-byte scales [T, ceil(H / 16)], ids, and
+                float32 [T] or None.
+
+        Returns:
+            The rows by expert, uint8 or of the given type, with scales in the cast's layout; each
+            row's float32 [L, R * M], if the tokens had one; and the hook or None.
+        """
+        (x, scales, ids, floats), cast = payload, call.signature.cast
+        scale_type = torch.float8_e4m3fn if scales is None else scales.dtype
+        if cast is Cast.NVFP4:
+            assert floats is not None
+            (x, scales), floats = fp4.cast_to_nvfp4(x, floats), None
+        assert scales is not None and ids is not None
+        num_groups, width = scales.shape[1], 4 * fp4.scale_words(call.signature.hidden)
+        parts = [pad(scales.view(torch.uint8), (0, width - num_groups))]
+        parts += [] if floats is None else [as_bytes(floats)]
+        got, _ = self.dispatch_to_experts(call, x, ids, tallies, False, torch.cat(parts, 1))
+        assert got.scales is not None
+        scales = got.scales[:, :, :width].contiguous()
+        if floats is not None:
+            floats = got.scales[:, :, width:].flatten().clone().view(torch.float32)
+            floats = floats.view(scales.shape[:2])
+        scales = scales[:, :, :num_groups] if cast is Cast.FP4 else fp4.swizzled(scales)
+        hook = finished(x.device) if defers else None
+        return got._replace(scales=scales.view(scale_type)), floats, hook
+
+    def await_signals(self, call: Call, plan: ExpertPlan, signals: RowSignals) -> None:
+        """Before an overlapped combine: waits until the GEMM has signalled all rows to be sent.
+
+        Raises:
+            PeerTimeout: Some signal has not got its value in time.
+        """
+        words, value, block_rows, _ = signals
+        self._await_stream(call, words.device)
+        rank, capacity = self._topology.rank, plan.shape.rows[1]
+        rows = self._routes_back(plan)[1][:, 1].long()
+        blocks = rows // capacity * -(-capacity // block_rows) + rows % capacity // block_rows
+        bits, needed = words.view(torch.int32).flatten(), blocks.cpu()
+        # The hosts of ranks that mask give up on this one first, and go on.
+        seconds = call.timeout * (4 if call.masks else 1)
+
+        def show(waited: float) -> None:
+            self._progress.wait = HostWait(call.signature.operation, [rank], waited, True)
+
+        if not wait_until(lambda: bool((bits.cpu()[needed] == value).all()), seconds, show):
+            show(seconds)
+            raise self._fail(validation.timed_out(call.signature.operation, [rank], seconds, rank))
+        self._progress.wait = None
+
     @retried
     def combine_from_experts(
         self,
@@ -125,11 +194,7 @@ class LowLatencyCalls(Exchange):
         """
         self._await_stream(call, x.device)
         topk, plan_id = topk_idx.shape[1], int(plan.part("stamp"))
-        sent = [
-            0 if rank in self._masked or plan_id == 0 else max(count, 0)
-            for rank, count in enumerate(plan.part("num_routes").tolist())
-        ]
-        routes = torch.cat([plan.part("routes")[rank, :count] for rank, count in enumerate(sent)])
+        sent, routes = self._routes_back(plan)
         outgoing = [x.flatten(0, 1).index_select(0, routes[:, 1]), routes[:, 0].contiguous()]
 
         # The caller may have cleared or moved ids since the dispatch. So each slot looks for the
@@ -155,6 +220,15 @@ class LowLatencyCalls(Exchange):
             total[tokens] += rows[row_of_slot[tokens, k]].float() * topk_weights[tokens, k, None]
         out.copy_(total)
         return finished(x.device) if defers else None
+
+    def _routes_back(self, plan: ExpertPlan) -> tuple[list[int], Tensor]:
+        """How many rows go back to each rank, and the slot and the row of each."""
+        has_failed, routes = int(plan.part("stamp")) == 0, plan.part("routes")
+        sent = [
+            0 if rank in self._masked or has_failed else max(count, 0)
+            for rank, count in enumerate(plan.part("num_routes").tolist())
+        ]
+        return sent, torch.cat([routes[rank, :count] for rank, count in enumerate(sent)])
 
     def _has_route(self, ids: Tensor) -> Tensor:
         """Of [T, K] ids. `expert_plan.parts` says which slots have none."""

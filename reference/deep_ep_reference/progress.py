@@ -25,6 +25,7 @@ class HostWait(NamedTuple):
     operation: str
     awaited: list[int]  # Empty if that cannot be known.
     seconds: float
+    is_for_signals: bool = False  # Of the rank's own GEMM.
 
 
 class Progress:

@@ -180,6 +180,8 @@ class ThroughputCalls(Exchange):
 
         terms = torch.full_like(owners, -1)  # They arrive by rank, then token, then slot.
         terms[is_term] = owners[is_term].argsort(stable=True).argsort()
+        for rank in self._masked if call.heeds_masks else ():
+            terms, owners = (one.masked_fill(owners == rank, -1) for one in (terms, owners))
         nodes = None
         if by_node and len(topology.nodes) > 1:
             nodes = look_up(owners.new_tensor(topology.places)[:, 0], owners)

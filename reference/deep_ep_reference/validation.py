@@ -89,6 +89,8 @@ def validate(headers: Mapping[int, Header]) -> EPError | None:
 
 
 def _label(field: str, operation: str) -> str:
+    if field == "weight_type" and operation.startswith("low_latency"):
+        return "the type of per_token_scale"
     if field == "max_tokens" and not operation.startswith("low_latency"):
         return "num_max_tokens_per_rank (0 with do_cpu_sync)"
     return _FIELD_LABELS.get(field, f"the {field}")

@@ -83,8 +83,7 @@ def test_the_arguments_of_forks_are_refused_by_name(rank):
     for _ in range(2):  # A repeated call takes a shortcut.
         rows, _, handle, _, _ = batch.send(buffer)
         batch.collect(buffer, rows, handle)
-    with raises_promptly(ArgumentError, "'use_nvfp4'", "forks"):
-        batch.send(buffer, use_nvfp4=True)
-    with raises_promptly(ArgumentError, "'overlap', 'src_signals'", "forks"):
-        batch.collect(buffer, rows, handle, overlap=True, src_signals=None)
-    assert not hasattr(buffer, "low_latency_dispatch_fp4")
+    with raises_promptly(ArgumentError, "'use_int8'", "forks"):
+        batch.send(buffer, use_int8=True)
+    with raises_promptly(ArgumentError, "'use_int8', 'bits'", "forks"):
+        batch.collect(buffer, rows, handle, use_int8=True, bits=None)

@@ -14,6 +14,7 @@ SUITES = [
     "deferred",
     "low-latency",
     "elastic-decoding",
+    "fp4",
     "growth",
 ]
 OPTIONS = "--ranks 2 --models gpt-oss --sms 4 2 --tokens 100 9 --decoding-tokens 1 2"

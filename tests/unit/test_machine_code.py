@@ -25,7 +25,7 @@ BUDGETS = {
     "(pcie-)?throughput/plan": (80, 0),
     "(pcie-)?throughput/scatter": (112, 0),
     "(pcie-)?throughput/gather_.*": (128, 16),
-    "decode/(decode|padded)_.*": (128, 16),
+    "decode/.*_(dispatch|combine)": (128, 16),
     "decode/mask": (32, 0),
     "local/expand": (88, 0),
     "local/(reduce|sum_nodes|sum_returns)": (128, 0),
@@ -33,7 +33,7 @@ BUDGETS = {
     # These include the test transport.
     "rdma-.*/(exchange_headers|open_move|mask)": (176, 0),
     "rdma-throughput/(plan|scatter|gather_.*|close_move)": (128, 48),
-    "rdma-decode/(decode|padded)_.*": (128, 224),
+    "rdma-decode/.*_(dispatch|combine)": (128, 224),
 }
 
 

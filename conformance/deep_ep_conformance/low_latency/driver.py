@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .. import graphs
-from ..cases import LOW_LATENCY_DISPATCH, Case, Step
+from ..cases import CAST_ALREADY, LOW_LATENCY_DISPATCH, Case, Step
 from ..placement import in_form
 from ..results import Results
 from ..values import EARLIER_STATISTICS, Inputs
@@ -15,6 +15,7 @@ from .inputs import CaseInputs
 from .received import Received
 
 _MAX_OUTSTANDING = 4
+_SIGNAL = 7
 
 
 class _Hook(NamedTuple):
@@ -78,29 +79,41 @@ class Driver:
             due = index + 1 + step.hook_delays[self._rank]
             self._hooks.append(_Hook(index, due, self._num_calls, hook))
 
-    def _dispatch(self, index: int, step: Step, given: Inputs, **options: bool) -> tuple[Any, Any]:
+    def _dispatch(self, index: int, step: Step, given: Inputs, **options: Any) -> tuple[Any, Any]:
         statistics = None
         if step.has_statistics:
             statistics = given.x.new_full(
                 (step.experts_per_rank,), EARLIER_STATISTICS, dtype=torch.int32
             )
-        received, counts, handle, event, hook = self._buffer.low_latency_dispatch(
-            given.x,
-            given.topk_idx,
-            step.max_tokens,
-            self._case.num_ranks * step.experts_per_rank,
-            statistics,
-            use_fp8=step.cast != "none",
-            round_scale=step.cast in ("power of two", "ue8m0"),
-            use_ue8m0=step.cast == "ue8m0",
-            **options,
-        )
-        rows, scales = (received, None) if step.cast == "none" else received
+        routing = given.topk_idx, step.max_tokens, self._case.num_ranks * step.experts_per_rank
+        floats = None if given.weights is None else given.weights[:, 0]
+        if step.cast in CAST_ALREADY:
+            options |= {"per_token_scale": floats, "swizzle_scales": step.cast != "fp4"}
+            got = self._buffer.low_latency_dispatch_fp4(given.x, given.scales, *routing, **options)
+        else:
+            if step.cast == "nvfp4":
+                options |= {"use_nvfp4": True, "x_global_scale": floats}
+            got = self._buffer.low_latency_dispatch(
+                given.x,
+                *routing,
+                statistics,
+                use_fp8=step.cast not in ("none", "nvfp4"),
+                round_scale=step.cast in ("power of two", "ue8m0"),
+                use_ue8m0=step.cast == "ue8m0",
+                **options,
+            )
+        received, counts, handle, event, hook = got
+        rows, scales, *others = (received, None) if step.cast == "none" else received
+        if step.cast == "nvfp4":
+            rows = rows.permute(2, 0, 1)
+            assert rows.is_contiguous(), f"recv_x has the strides {received[0].stride()}"
         self._handles[index] = handle
-        self._results[index] = Received(rows, scales, counts, handle[0], handle[1], statistics)
+        self._results[index] = Received(
+            rows, scales, counts, handle[0], handle[1], statistics, *others
+        )
         return event, hook
 
-    def _combine(self, index: int, step: Step, given: Inputs, **options: bool) -> tuple[Any, Any]:
+    def _combine(self, index: int, step: Step, given: Inputs, **options: Any) -> tuple[Any, Any]:
         self._call_hooks(lambda hook: hook.step == step.source)
         x, handle, out = given.x, self._handles[step.source], None
         if self._case.ignores_row_order:
@@ -112,6 +125,8 @@ class Driver:
         if step.out_form is not None:
             num_tokens = self._case.steps[step.source].num_tokens[self._rank]
             out = in_form(x.new_full((num_tokens, step.hidden), torch.nan), step.out_form)
+        if step.signal_rows is not None:
+            options |= _overlap(x, self._results[step.source].counts, step.signal_rows)
         sums, event, hook = self._buffer.low_latency_combine(
             x, given.topk_idx, given.weights, handle, zero_copy=step.zero_copy, out=out, **options
         )
@@ -147,3 +162,13 @@ class Driver:
             with torch.cuda.stream(other):
                 hook.receive()
             current.wait_stream(other)
+
+
+def _overlap(x: Tensor, counts: Tensor, block_rows: int) -> dict[str, Any]:
+    """The signals of a GEMM that has ended. It has left out the blocks that hold no row."""
+    firsts = torch.arange(0, x.shape[1], block_rows or x.shape[1], device=x.device)
+    signals = (firsts < counts[:, None]).flatten().int() * _SIGNAL
+    if block_rows == 0:
+        return {"overlap": True, "src_signals": signals, "src_signal_expect_value": _SIGNAL}
+    by_block = {"comp_signal": signals, "block_m": block_rows, "threshold": _SIGNAL}
+    return {"overlap": True, "packed_recv_count": counts, **by_block}

@@ -2,7 +2,15 @@
 
 import torch
 
-from deep_ep_reference import Call, CallerStats, Cast, ExpertPlan, ReferenceBackend, Signature
+from deep_ep_reference import (
+    Call,
+    CallerStats,
+    Cast,
+    ExpertPlan,
+    Payload,
+    ReferenceBackend,
+    Signature,
+)
 
 from ..cases import CASTS, LOW_LATENCY_DISPATCH, Case
 from ..results import Results
@@ -11,7 +19,7 @@ from .inputs import CaseInputs
 from .received import Received
 
 _TIMEOUT = 120.0
-_CASTS = dict(zip(CASTS, (Cast.NONE, Cast.FP8, Cast.POWER_OF_TWO, Cast.UE8M0), strict=True))
+_CASTS = dict(zip(CASTS, Cast, strict=True))
 
 
 def solve(reference: ReferenceBackend, case: Case, rank: int) -> dict[int, Results]:
@@ -36,11 +44,15 @@ def solve(reference: ReferenceBackend, case: Case, rank: int) -> dict[int, Resul
         if is_dispatch:
             counted = torch.full((step.experts_per_rank,), EARLIER_STATISTICS, dtype=torch.int32)
             stats = CallerStats(counted if step.has_statistics else None)
-            (rows, scales, counts, plan), _ = reference.dispatch_to_experts(
-                call, x, ids, stats, False
-            )
+            if signature.cast.is_fp4:
+                floats = None if given.weights is None else given.weights[:, 0]
+                payload = Payload(x, given.scales, ids, floats)
+                got, floats, _ = reference.dispatch_fp4(call, payload, stats, False)
+            else:
+                got, floats = reference.dispatch_to_experts(call, x, ids, stats, False)[0], None
+            rows, scales, counts, plan = got
             plans[index], handle = plan, (plan.part("source_tokens"), plan.part("ranges"))
-            received = Received(rows, scales, counts, *handle, stats.received)
+            received = Received(rows, scales, counts, *handle, stats.received, floats)
             results[index] = received.without_padding()
         else:
             assert given.weights is not None

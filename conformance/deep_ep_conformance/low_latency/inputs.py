@@ -3,8 +3,10 @@
 import numpy as np
 import torch
 
-from ..cases import LOW_LATENCY_DISPATCH, Case, Step
+from ..cases import CAST_ALREADY, LOW_LATENCY_DISPATCH, Case, Step
 from ..values import Inputs, any_bits, ids_by_rank, numbers, rows_to_cast
+
+_GLOBAL_SCALES = (1.0, 1.0, 2.0**-8, 32.0, 448 * 6 / 4.7, 0.37, -3.0, 1e30)
 
 
 class CaseInputs:
@@ -21,11 +23,11 @@ class CaseInputs:
         random = np.random.default_rng([self._case.seed, index, rank])
         if index not in self._ids:
             return self._combine_inputs(random, step, rank)
-        draw = any_bits if step.cast == "none" else rows_to_cast
-        x = draw(random, step.num_tokens[rank], step.hidden, step.row_type)
+        given = _rows(random, step, step.num_tokens[rank])
         if step.form == "broadcast":
-            x[1:] = x[:1]
-        return Inputs(x, topk_idx=torch.from_numpy(self._ids[index][rank].astype(step.index_type)))
+            given.x[1:] = given.x[:1]
+        given.topk_idx = torch.from_numpy(self._ids[index][rank].astype(step.index_type))
+        return given
 
     def _combine_inputs(self, random: np.random.Generator, step: Step, rank: int) -> Inputs:
         source, num_ranks = self._case.steps[step.source], self._case.num_ranks
@@ -48,3 +50,21 @@ class CaseInputs:
         weights[::2] = weights[::2, :1]
         weights[own == -1] = np.nan
         return Inputs(x, weights=torch.from_numpy(weights), topk_idx=torch.from_numpy(own))
+
+
+def _rows(random: np.random.Generator, step: Step, count: int) -> Inputs:
+    """With FP4, the weights are the global scale [1, 1], or the tokens' scales [T, 1]."""
+    if step.cast in CAST_ALREADY:
+        rows, scales = (any_bits(random, count, -(-step.hidden // n), "uint8") for n in (2, 16))
+        return Inputs(
+            rows, scales, any_bits(random, count, 1, "float32") if step.has_weights else None
+        )
+    if step.cast != "nvfp4":
+        draw = any_bits if step.cast == "none" else rows_to_cast
+        return Inputs(draw(random, count, step.hidden, step.row_type))
+    x = rows_to_cast(random, count, step.hidden, step.row_type)
+    # With 6 as its largest value and a plain global scale, a group lies on and between FP4 values.
+    ties = random.integers(-24, 25, x.shape) / 4
+    ties[:, ::16] = 6
+    x[::2] = torch.from_numpy(ties[::2] * random.integers(1, 9, (len(ties[::2]), 1))).to(x.dtype)
+    return Inputs(x, weights=torch.tensor([[random.choice(_GLOBAL_SCALES)]], dtype=torch.float32))

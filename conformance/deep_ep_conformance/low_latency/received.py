@@ -5,6 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from deep_ep_reference import fp4
+
 from ..results import Results, bits_of
 
 _LOW_HALF = 0xFFFFFFFF
@@ -17,6 +19,7 @@ class Received(NamedTuple):
     source_tokens: Tensor
     ranges: Tensor
     statistics: Tensor | None
+    token_scales: Tensor | None = None
 
     def order(self) -> Tensor:
         """[L, R * M]: each expert's rows by source rank and token, as the handle names them."""
@@ -43,7 +46,12 @@ class Received(NamedTuple):
 
     def without_padding(self) -> Results:
         """On the CPU. The rows of all experts follow one another."""
-        rows, scales = self.rows, self.scales
+        rows, scales, layout = self.rows, self.scales, None
+        if scales is not None and scales.dim() == 6:
+            layout = list(scales.shape), scales.permute(5, 2, 4, 0, 1, 3).is_contiguous()
+            scales = fp4.by_row(scales, rows.shape[1]).view(scales.dtype)
+        elif scales is not None and scales.element_size() > 1:
+            layout = list(scales.shape), scales.mT.is_contiguous()
         is_row = torch.arange(rows.shape[1], device=rows.device) < self.counts[:, None]
 
         def packed(tensor: Tensor) -> Tensor:
@@ -53,8 +61,9 @@ class Received(NamedTuple):
             "recv_count": self.counts.cpu(),
             "shape of recv_x": list(rows.shape),
             "recv_x": packed(rows),
-            "scales are transposed": scales is not None and scales.mT.is_contiguous(),
+            "shape of the scales, and whether their strides are right": layout,
             "recv_scales": None if scales is None else packed(scales),
+            "per_token_scale": None if self.token_scales is None else packed(self.token_scales),
             "handle[0]": packed(self.source_tokens),
             "handle[1]": self.ranges.cpu(),
             "statistics": None if self.statistics is None else self.statistics.cpu(),

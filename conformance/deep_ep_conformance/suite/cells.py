@@ -4,8 +4,8 @@ import itertools
 from dataclasses import replace
 from typing import NamedTuple
 
-from ..cases import LOW_LATENCY_DISPATCH, Case, Step
-from ..strategies import Mode
+from ..cases import FP4_CASTS, LOW_LATENCY_DISPATCH, Case, Step
+from ..strategies import Mode, with_cast
 
 # A promise is a class of guarantees. DeepEP makes the first too, and only this library the rest.
 DEEPEP, ROW_ORDER, ANY_SHAPE, ERRORS = PROMISES = ("deepep", "row order", "any shape", "errors")
@@ -29,7 +29,7 @@ PROFILES = {"quick": Profile(4, 8, 12, 1 << 12, 15), "full": Profile(8, 64, 128,
 class Cell(NamedTuple):
     promise: str
     mode: Mode
-    kind: str  # "BF16", "FP8" or "any".
+    kind: str  # "BF16", "FP8", "FP4" or "any".
     topk: tuple[int, int]  # The least and the most.
     topology: str
 
@@ -52,6 +52,8 @@ class Cell(NamedTuple):
             if self.is_plain:
                 step = _plain(step, steps, case, profile)
                 step = replace(step, cast="none") if self.kind == "BF16" else _in_fp8(step)
+            elif self.kind == "FP4":
+                step = _in_fp4(step, steps)
             steps.append(step)
         return replace(
             case, steps=steps, is_plain=self.is_plain, ignores_row_order=self.promise == DEEPEP
@@ -65,6 +67,7 @@ def all_cells() -> list[Cell]:
         *product([DEEPEP], ["ep"], kinds, [few], TOPOLOGIES),
         *product([ROW_ORDER], ["low latency"], kinds, [few], TOPOLOGIES),
         *product([ANY_SHAPE], MODES, ["any"], [(1, 8), many], TOPOLOGIES),
+        *product([ANY_SHAPE], ["low latency"], ["FP4"], [(1, 8)], TOPOLOGIES),
         *product([ERRORS], MODES[:-1], ["BF16"], [(2, 2)], TOPOLOGIES),
     ]
     return list(map(Cell._make, rows))
@@ -99,12 +102,21 @@ def _plain(step: Step, earlier: list[Step], case: Case, profile: Profile) -> Ste
         hook_delays=step.hook_delays and [0] * case.num_ranks,
         wait_delays=step.wait_delays and step.wait_delays[:1] * case.num_ranks,
         out_form=step.out_form and "contiguous",
+        signal_rows=None,
     )
+
+
+def _in_fp4(step: Step, earlier: list[Step]) -> Step:
+    if step.operation != LOW_LATENCY_DISPATCH:
+        return replace(step, hidden=earlier[step.source].hidden)
+    if step.cast in FP4_CASTS:
+        return step
+    return with_cast(replace(step, cast="swizzled fp4" if step.cast == "ue8m0" else "nvfp4"))
 
 
 def _in_fp8(step: Step) -> Step:
     if step.operation == LOW_LATENCY_DISPATCH:
-        return replace(step, cast="fp8" if step.cast == "none" else step.cast)
+        return replace(step, cast="fp8" if step.cast in ("none", *FP4_CASTS) else step.cast)
     if "combine" in step.operation:
         return step
     return replace(

@@ -153,6 +153,7 @@ __device__ __noinline__ void copy_unusual_scales(const ElasticArgs& args, u64 so
 
 // One warp: a token's scales, or zeros if there is no source. The usual ones are loaded once, since
 // a load for each row of the result would wait for memory each time.
+template <u32 kPerLane = 2>
 class Scales {
  public:
   __device__ Scales(const ElasticArgs& args, u64 source) : args_(args), source_(source) {
@@ -193,7 +194,6 @@ class Scales {
   }
 
  private:
-  static constexpr u32 kPerLane = 2;
   const ElasticArgs& args_;
   const u64 source_;
   u32 words_[kPerLane];

@@ -30,6 +30,8 @@ __shared__ u32 lowest_bad_slot;  // Of a padded combine.
 template <bool kIsPadded>
 class Combine {
  public:
+  static constexpr bool kAwaitsRows = false;
+
   __device__ explicit Combine(const CallContext& context)
       : context_(context), args_(context.args), local_(context.local) {
     for (i32& count : num_planned_.values) count = -1;
@@ -105,20 +107,16 @@ class Combine {
   __device__ u32 num_puts(int peer) const { return puts_for(num_planned_[peer]); }
   __device__ void post_routes() const {}
 
-  // A share is a run of that rank's rows.
   __device__ void send_remote(u32 peer, u32 share) const {
-    const u32 count = max(num_planned_.get(peer), 0), num_shares = puts_for(count);
-    if (share >= num_shares) return;
-    const u32 begin = u64{count} * share / num_shares, end = u64{count} * (share + 1) / num_shares;
-    const Divisor& parts = args_.work.pieces;
+    send_run(peer, share, [&](u32 begin, u32 end) {
+      const Divisor& parts = args_.work.pieces;
 #pragma unroll 1
-    for (u32 item = begin * parts.value + warp_id(); item < end * parts.value;
-         item += kExchangeWarps) {
-      send_part(look_up(peer, parts.quotient(item)), parts.remainder(item));
-    }
-    context_.post_rows(
-        peer, begin, end - begin,
-        kIsPadded ? min(start_in(args_.plan.return_starts, peer), padded_room() - count) : 0);
+      for (u32 item = begin * parts.value + warp_id(); item < end * parts.value;
+           item += kExchangeWarps) {
+        send_part(look_up(peer, parts.quotient(item)), parts.remainder(item));
+      }
+      return true;
+    });
   }
 
   __device__ void after_sending() const {}
@@ -131,8 +129,9 @@ class Combine {
 
   __device__ void receive(const PerRank<i32>& num_routes) {
     const ExchangeWork& work = args_.work;
+    // A rank that is masked, or had masked us in the dispatch, returns no rows.
     const RankSet owners =
-        context_.state.live.where([&](int peer) { return num_routes[peer] >= 0; });
+        context_.state.live.where([&](int peer) { return num_routes[peer] > 0; });
     const u32 end = min(item_ + work.run, work.num_items);
     SumTarget whole{local_.results[kRows], {}};
     if (!kIsPadded) whole.biases[0] = local_.biases[0], whole.biases[1] = local_.biases[1];
@@ -154,9 +153,9 @@ class Combine {
 #pragma unroll 1
     for (u32 slot = blockIdx.x * kExchangeThreads + thread_from_back(); slot < num_weights();
          slot += gridDim.x * kExchangeThreads) {
-      const float weight = __fadd_rn(0, *returned_weight(slot));
+      const i32 owner = owner_of(local_, at<i32>(local_.routes.sent_ids)[slot]);
       at<float>(local_.results[kWeights])[slot] =
-          at<i32>(local_.routes.sent_ids)[slot] < 0 ? 0 : weight;
+          owner >= 0 && owners.has(owner) ? __fadd_rn(0, *returned_weight(slot, owner)) : 0;
     }
   }
 
@@ -165,7 +164,7 @@ class Combine {
     poison_sums(local_.results[kWeights], 4 * num_weights());
   }
 
- private:
+ protected:
   // What goes back for one route or compact row.
   struct Job {
     u32 source;
@@ -195,8 +194,8 @@ class Combine {
     return context_.staged_row(source, target,
                                args_.layout.returns_by_rank ? token : token * local_.topk + k);
   }
-  __device__ float* weights_on(u32 target) const {
-    return at<float>(context_.part_of(args_.layout.slots, 0, target));
+  __device__ float* weights_from(u32 source, u32 target) const {
+    return at<float>(context_.part_of(args_.layout.slots, source, target));
   }
   __device__ Term* terms() const {
     return at<Term>(context_.part_of(args_.layout.counts, context_.node.rank, context_.node.rank));
@@ -224,6 +223,18 @@ class Combine {
     return min(wanted, u64{min(u32(count), args_.work.puts_per_peer)});
   }
 
+  // A remote rank's share is a run of its rows. It is put unless `pack(begin, end)` fails.
+  template <class Pack>
+  __device__ void send_run(u32 peer, u32 share, Pack pack) const {
+    const u32 count = max(num_planned_.get(peer), 0), num_shares = puts_for(count);
+    if (share >= num_shares) return;
+    const u32 begin = u64{count} * share / num_shares, end = u64{count} * (share + 1) / num_shares;
+    if (!pack(begin, end)) return;
+    context_.post_rows(
+        peer, begin, end - begin,
+        kIsPadded ? min(start_in(args_.plan.return_starts, peer), padded_room() - count) : 0);
+  }
+
   // Between nodes, sources that share the area have their padded rows one after the other.
   __device__ bool has_own_part() const { return kHasNetwork && args_.layout.rows.pitch != 0; }
   __device__ u32 padded_room() const { return has_own_part() ? most_rows() : context_.max_slots(); }
@@ -241,10 +252,9 @@ class Combine {
     return at<float>(row + scales_offset(local_.row_bytes));
   }
 
-  __device__ const float* returned_weight(u32 slot) const {
+  __device__ const float* returned_weight(u32 slot, u32 owner) const {
     const u32 rank = context_.node.rank, token = local_.by_topk.quotient(slot);
-    const i32 owner = owner_of(local_, at<i32>(local_.routes.sent_ids)[slot]);
-    if (owner < 0 || !is_remote(context_.node, owner)) return weights_on(rank) + slot;
+    if (!is_remote(context_.node, owner)) return weights_from(owner, rank) + slot;
     return weights_behind(staged_row(owner, rank, packed_index(token, owner), 0)) +
            (slot - token * local_.topk);
   }
@@ -338,7 +348,7 @@ class Combine {
       const u32 index = local_.is_expanded ? row : row * local_.topk + k;
       float* const weights = is_remote(context_.node, job.source)
                                  ? weights_behind(staged_row(rank, job.source, job.token, 0))
-                                 : weights_on(job.source) + job.token * local_.topk;
+                                 : weights_from(rank, job.source) + job.token * local_.topk;
       weights[k] = has_row ? at<float>(local_.given[kWeights])[index] : 0;
     }
     if (local_.returns_each_slot && k == 0) {

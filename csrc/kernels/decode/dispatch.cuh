@@ -10,10 +10,13 @@
 
 namespace deep_ep_fast {
 
-// Without kIsPadded, the layout is compact or expanded.
-template <bool kIsPadded>
+// Without kIsPadded, the layout is compact or expanded. FP4 rows are padded ones that are cast to
+// NVFP4 here, or come with their scales.
+template <bool kIsPadded, bool kIsFp4 = false>
 class Dispatch {
  public:
+  static constexpr bool kAwaitsRows = false;
+
   __device__ explicit Dispatch(const CallContext& context)
       : context_(context), args_(context.args), local_(context.local) {}
 
@@ -35,7 +38,7 @@ class Dispatch {
 #pragma unroll 1
       for (u32 batch = 0; batch < (kIsWideNode && local_.topk > 32 ? 2 : 1); ++batch) {
         if (piece == 0) {
-          send_scales(local_, token, [&] { return send_slots(context_, token, batch); });
+          send_scales<kIsFp4>(args_, token, [&] { return send_slots(context_, token, batch); });
         } else {
           send_piece(token, piece - 1,
                      [&] { return targets_of(context_, token, batch, work.stages_own_rows); });
@@ -80,7 +83,7 @@ class Dispatch {
         const auto row = [&] {
           return LaneRows{1, context_.staged_row(context_.node.rank, peer, index)};
         };
-        piece == 0 ? send_scales(local_, first + token, row)
+        piece == 0 ? send_scales<kIsFp4>(args_, first + token, row)
                    : send_piece(first + token, piece - 1, row);
       }
     });
@@ -177,10 +180,19 @@ class Dispatch {
   __device__ void send_piece(u32 token, u32 piece, FindTargets find_targets) const {
     if (!kIsPadded || args_.cast == kNoCast) {
       send_part(context_, token, piece, find_targets);
-    } else if (local_.element != kFloat32 && args_.hidden % 8 == 0) {
-      send_cast(context_, token, piece * args_.work.run, find_targets);
+    } else if constexpr (kIsFp4) {
+      cast_piece<Fp4Codec>(token, piece * args_.work.run, find_targets);
     } else {
-      send_cast_unaligned(args_, token, piece * args_.work.run, find_targets());
+      cast_piece<Fp8Codec>(token, piece * args_.work.run, find_targets);
+    }
+  }
+
+  template <class Codec, class FindTargets>
+  __device__ void cast_piece(u32 token, u32 first_chunk, FindTargets find_targets) const {
+    if (local_.element != kFloat32 && args_.hidden % 8 == 0) {
+      send_cast<Codec>(context_, token, first_chunk, find_targets);
+    } else {
+      send_cast_unaligned<Codec>(args_, token, first_chunk, find_targets());
     }
   }
 
@@ -201,7 +213,8 @@ class Dispatch {
     all_ranks(context_.node).for_each([&](int peer) {
 #pragma unroll 4
       for (u32 source = 0, through = 0; source < num_ranks; ++source) {
-        through += __ldcg(counts_from(context_, source, rank) + peer);
+        through +=
+            context_.is_live(source) ? __ldcg(counts_from(context_, source, rank) + peer) : 0;
         at<u32>(local_.routes.rank_prefix)[source * num_ranks + peer] = through;
         if (!kHasNetwork && peer == rank) at<u32>(local_.summary.rank_sums)[source] = through;
       }
@@ -221,7 +234,9 @@ class Dispatch {
     if (is_part && !is_by_expert()) {
       return part.store({1, row_in(local_.results[kRows], row)}, Reuse::kNever);
     }
-    const Scales scales(local_, is_part ? 0 : staged + scales_offset(local_.row_bytes));
+    const ScalesOf<kIsFp4> scales(local_, is_part ? 0 : staged + scales_offset(local_.row_bytes));
+    const bool has_token_scale = kIsFp4 && !is_part && args_.fp4.row_scales != 0;
+    const u32 token_scale = has_token_scale ? __ldcg(token_scale_in(local_, staged)) : 0;
 #pragma unroll 1
     for (u32 k = lane_id(); k - lane_id() < local_.topk; k += 32) {
       const u32 slot = token * local_.topk + k;
@@ -240,9 +255,8 @@ class Dispatch {
         part.store({lanes, row_in(local_.results[kRows], target)}, Reuse::kNever);
         continue;
       }
-      // Padded scales are column-major within each expert.
-      const u64 earlier_columns = u64{expert} * local_.scales_pitch * (local_.num_scales - 1);
-      scales.store({lanes, target + kIsPadded * earlier_columns});
+      scales.store({lanes, scales_row(expert, target)});
+      if (has_token_scale && place >= 0) at<u32>(args_.fp4.row_scales)[place] = token_scale;
       if (kIsPadded && place >= 0) {
         Route* const routes = at<Route>(args_.plan.routes) + u64{source} * context_.max_slots();
         if (!kHasNetwork || sent.route != kNoSlot) routes[sent.route] = {slot, target};
@@ -254,6 +268,15 @@ class Dispatch {
         write_id_and_weight(local_, u64{row} * local_.topk + k, place, sent.weight);
       }
     }
+  }
+
+  // A result's row, as `scale_index` takes it. Padded FP8 scales are column-major in each expert.
+  __device__ u64 scales_row(u32 expert, u32 row) const {
+    if (kIsFp4 && local_.scales_pitch != 0) {
+      const u32 capacity = context_.rows_per_expert();
+      return swizzled_place(local_, expert, row - expert * capacity, capacity);
+    }
+    return row + kIsPadded * u64{expert} * local_.scales_pitch * (local_.num_scales - 1);
   }
 
   __device__ u64 row_in(u64 tensor, u32 row) const { return tensor + u64{row} * local_.row_bytes; }

@@ -82,7 +82,7 @@ __device__ inline u32 num_remote_shares(const Node& node, const ExchangeArgs& ar
   return kHasNetwork ? num_remote_ranks(node) * args.work.puts_per_peer : 0;
 }
 __device__ inline u32 num_tickets(const Node& node, const ExchangeArgs& args) {
-  return max(gridDim.x, 2) + num_remote_shares(node, args);
+  return args.work.local_tickets + num_remote_shares(node, args);
 }
 
 // One increment of the clock gives a thread both the epoch and a ticket. Each block draws until it
@@ -228,9 +228,10 @@ __device__ inline void post_headers(const CallContext& context, const Operation&
   });
 }
 
-// Each share costs a fence and a signal to every rank, so a share has several items.
+// Each share costs a fence and a signal to every rank, so a share has several items. Returns
+// false if the call has failed.
 template <class Operation>
-__device__ inline void send_shares(const CallContext& context, const Operation& operation,
+__device__ inline bool send_shares(const CallContext& context, const Operation& operation,
                                    BlockState& block) {
   constexpr u32 kFewestItems = 8;
   const Node& node = context.node;
@@ -251,6 +252,9 @@ __device__ inline void send_shares(const CallContext& context, const Operation& 
       operation.send(Worker(share - first_local, num_shares - first_local));
     }
     __syncthreads();
+    if constexpr (Operation::kAwaitsRows) {
+      if (operation.has_given_up()) return false;
+    }
     if (warp_id() == 0 && share < num_shares) {
       signal_arrival(context, amount_of(share, num_shares));
     } else if (threadIdx.x == 32) {
@@ -258,6 +262,7 @@ __device__ inline void send_shares(const CallContext& context, const Operation& 
     }
     __syncthreads();
   }
+  return true;
 }
 
 // A whole block calls the methods of `Operation`:
@@ -267,10 +272,12 @@ __device__ inline void send_shares(const CallContext& context, const Operation& 
 // `post_routes`, which lacks the first warp. `after_sending` runs before the wait for the peers.
 // `prepare` runs while the headers are validated, so it may write only what its own block's
 // `poison` would replace. `receive` writes the results, or `poison` marks those of a failed call.
+// With `kAwaitsRows` the kernel only sends, and `has_given_up` tells whether a share has failed.
 template <class Operation>
 __device__ inline void exchange(const Node& node, const ExchangeArgs& args) {
   __shared__ BlockState block;
   const int warp = warp_id();
+  const bool receives = !Operation::kAwaitsRows && args.receives;
   Region* const first_region = region_of(node, lane_id());
   if (warp == 0) {
     args.sends ? open_send(node, args, block) : open_hook(node, args, block);
@@ -290,10 +297,10 @@ __device__ inline void exchange(const Node& node, const ExchangeArgs& args) {
   bool is_healthy = block.is_healthy;
   const bool describes = args.sends && block.ticket == 0;
   if (is_healthy && args.sends) {
-    send_shares(context, operation, block);
+    is_healthy = send_shares(context, operation, block);
     operation.after_sending();
   }
-  if (is_healthy && args.receives) {
+  if (is_healthy && receives) {
     WaitResult outcome{true, {}};
     if (warp == 0) outcome = await_arrivals(context, block.waited_ns);
     if (threadIdx.x == 0) block.silent = outcome.silent;
@@ -303,13 +310,13 @@ __device__ inline void exchange(const Node& node, const ExchangeArgs& args) {
   // Not before the waits: the next kernel's blocks would hold SMs that a peer on this GPU may need.
   const bool tells_outcome = args.local.may_be_decoded && blockIdx.x == 0;
   if (!tells_outcome) let_next_kernel_start();
-  if (is_healthy && args.receives) {
+  if (is_healthy && receives) {
     const bool is_agreed = warp != 0 || validate_headers(context, block);
     operation.prepare();
     is_healthy = __syncthreads_and(is_agreed);
   }
   const bool is_idlest_warp = warp == kExchangeWarps - 1;
-  const bool does_call = is_healthy && args.receives && !block.hands_over;
+  const bool does_call = is_healthy && receives && !block.hands_over;
   if (tells_outcome && is_idlest_warp) {
     node.region->control.outcome = does_call ? kDecoded : kNotMoved;
     fence_gpu();  // The next kernel reads it as soon as it starts.
@@ -322,7 +329,7 @@ __device__ inline void exchange(const Node& node, const ExchangeArgs& args) {
   } else if (describes && is_idlest_warp) {
     record_progress(node, args.call, context.state.epoch, kLowLatencyFlag);
   }
-  if (!args.receives) return;
+  if (!receives) return;
   __syncthreads();
   if (warp == 0) signal_credit(context, block.credit_ranks);
 }

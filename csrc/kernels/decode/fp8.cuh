@@ -2,6 +2,7 @@
 // reference defines the result.
 #pragma once
 
+#include "../../elastic.h"
 #include "../common/sum.cuh"
 #include "formats.cuh"
 
@@ -90,6 +91,15 @@ struct CastChannels {
       if (channel < hidden) __stcg(at<uint4>(row + channel), data);
       if (has_scale) __stcg(at<u32>(row + scale_offset), word);
     });
+  }
+};
+
+struct Fp8Codec {
+  const ExchangeArgs& args;
+
+  template <bool kInSoftware>
+  __device__ void send(const Channels& channels, const LaneRows& rows, u32 chunk) const {
+    CastChannels::of<kInSoftware>(channels, args.cast).store(args.hidden, args.cast, rows, chunk);
   }
 };
 

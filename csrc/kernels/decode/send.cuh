@@ -13,7 +13,7 @@
 #pragma once
 
 #include "../common/router.cuh"
-#include "fp8.cuh"
+#include "fp4.cuh"
 #include "parts.cuh"
 
 namespace deep_ep_fast {
@@ -164,13 +164,27 @@ __device__ inline void send_part(const CallContext& context, u32 token, u32 part
   loaded.store(find_targets(), Reuse::kLikely);
 }
 
+// FP4 rows have twice the words of scales that FP8 rows have.
+template <bool kIsFp4>
+using ScalesOf = Scales<kIsFp4 ? 4 : 2>;
+
+// In the receive buffer it follows the scales of the token's groups.
+__device__ inline u32* token_scale_in(const ElasticArgs& local, u64 row) {
+  return at<u32>(row + scales_offset(local.row_bytes)) + local.num_scales;
+}
+
 // Any scales that the caller has given.
-template <class FindTargets>
-__device__ inline void send_scales(const ElasticArgs& local, u32 token, FindTargets find_targets) {
+template <bool kIsFp4, class FindTargets>
+__device__ inline void send_scales(const ExchangeArgs& args, u32 token, FindTargets find_targets) {
+  const ElasticArgs& local = args.local;
   const u64 source = local.given[kScales] + u64{token} * (local.num_scales * local.scale_bytes);
   const bool has_scales = local.given[kScales] != 0;
-  const Scales scales(local, has_scales ? source : 0);
+  const ScalesOf<kIsFp4> scales(local, has_scales ? source : 0);
+  const bool has_token_scale = kIsFp4 && args.fp4.row_scales != 0;
+  const u32 token_scale = has_token_scale ? at<u32>(args.fp4.given_scales)[token] : 0;
   const LaneRows targets = find_targets();
+  if (has_token_scale && targets.lanes & lane_bit())
+    *token_scale_in(local, targets.address) = token_scale;
   if (has_scales)
     targets.for_each([&](u64 row) { scales.store_at(row + scales_offset(local.row_bytes)); });
 }
@@ -200,7 +214,7 @@ __device__ inline u32 end_channel(const ExchangeArgs& args, u32 first_chunk) {
   return min((first_chunk + args.work.run) * kChunkChannels, args.hidden);
 }
 
-template <class FindTargets>
+template <class Codec, class FindTargets>
 __device__ inline void send_cast(const CallContext& context, u32 token, u32 first_chunk,
                                  FindTargets find_targets) {
   const ExchangeArgs& args = context.args;
@@ -213,12 +227,12 @@ __device__ inline void send_cast(const CallContext& context, u32 token, u32 firs
     const u32 ahead = i / 2 * kChunkChannels + i % 2 * 8;
     if (first + ahead < end) loaded[i / 2][i % 2] = __ldcs(at<uint4>(source + 2 * ahead));
   }
+  const Codec codec{args};
   const LaneRows targets = find_targets();
   // Shifting the registers, in place of unrolling, keeps the code short.
 #pragma unroll 1
   for (u32 chunk = first_chunk; chunk * kChunkChannels < end; ++chunk) {
-    const Channels channels(loaded[0], args.local.element);
-    CastChannels::of<!kHasFp8>(channels, args.cast).store(args.hidden, args.cast, targets, chunk);
+    codec.template send<!kHasFp8>(Channels(loaded[0], args.local.element), targets, chunk);
 #pragma unroll
     for (u32 i = 0; i + 1 < kChunksInFlight; ++i) {
       loaded[i][0] = loaded[i + 1][0], loaded[i][1] = loaded[i + 1][1];
@@ -227,6 +241,7 @@ __device__ inline void send_cast(const CallContext& context, u32 token, u32 firs
 }
 
 // It casts in software on any GPU, so that tests on any GPU cover what sm_80 runs.
+template <class Codec>
 __device__ __noinline__ void send_cast_unaligned(const ExchangeArgs& args, u32 token,
                                                  u32 first_chunk, LaneRows targets) {
   const ElementType element = args.local.element;
@@ -235,7 +250,7 @@ __device__ __noinline__ void send_cast_unaligned(const ExchangeArgs& args, u32 t
   for (u32 chunk = first_chunk; chunk * kChunkChannels < end_channel(args, first_chunk); ++chunk) {
     const Channels channels(row, chunk * kChunkChannels + lane_id() * kLaneChannels, args.hidden,
                             element);
-    CastChannels::of<true>(channels, args.cast).store(args.hidden, args.cast, targets, chunk);
+    Codec{args}.template send<true>(channels, targets, chunk);
   }
 }
 

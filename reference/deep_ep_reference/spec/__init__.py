@@ -11,7 +11,7 @@ Read the modules in this order:
     elastic      `EPBuffer` and `ElasticBuffer`: two layouts, and three orders of summation
     hybrid       `HybridEPBuffer`: the same, routed by a map of all experts
     low_latency  `Buffer.low_latency_dispatch` and `low_latency_combine`, with masks
-    fp8          the casts that a low-latency dispatch applies
+    fp8, fp4     the casts that a low-latency dispatch applies
 
 Sizes:
 
@@ -57,6 +57,6 @@ to both ranks, so it gets the sum of two rows:
 [[[10.0], [220.0]], [[300.0]]]
 """
 
-from . import elastic, fp8, hybrid, low_latency, rows, throughput
+from . import elastic, fp4, fp8, hybrid, low_latency, rows, throughput
 
-__all__ = ["elastic", "fp8", "hybrid", "low_latency", "rows", "throughput"]
+__all__ = ["elastic", "fp4", "fp8", "hybrid", "low_latency", "rows", "throughput"]

@@ -13,7 +13,6 @@ _GROUP_CHANNELS = 128
 _VALUES = np.array(
     [m / 512 if e == 0 else (8 + m) * 2.0 ** (e - 10) for e in range(16) for m in range(8)]
 )[:127]
-_MIDPOINTS = (_VALUES[:-1] + _VALUES[1:]) / 2
 _NAN_CODE = 0x7F
 
 
@@ -63,16 +62,22 @@ def cast(x: Tensor, *, round_scale: bool = False, use_ue8m0: bool = False) -> tu
                 data = group / scale
             else:
                 data = group * (np.float32(448) / amax)
-            codes[:, channels], scales[:, number] = _nearest_codes(data), scale[:, 0]
+            codes[:, channels], scales[:, number] = nearest_codes(data), scale[:, 0]
     packed = _exponent_words(scales) if use_ue8m0 else scales
     return torch.from_numpy(codes).view(torch.float8_e4m3fn), torch.from_numpy(packed)
 
 
-def _nearest_codes(values: np.ndarray) -> np.ndarray:
-    # The two searches differ only for a value on a midpoint, which takes the even code.
-    low, high = (np.searchsorted(_MIDPOINTS, np.abs(values), side) for side in ("left", "right"))
-    codes = np.where(low % 2 == 0, low, high) + 128 * np.signbit(values)
+def nearest_codes(values: np.ndarray) -> np.ndarray:
+    """The FP8 code of each value, as `cast` rounds it."""
+    codes = nearest_index(_VALUES, np.abs(values)) + 128 * np.signbit(values)
     return np.where(np.isnan(values), _NAN_CODE, codes)
+
+
+def nearest_index(table: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """Of the entry of an ascending `table` that is nearest to each value. Ties go to even."""
+    midpoints = (table[:-1] + table[1:]) / 2
+    low, high = (np.searchsorted(midpoints, values, side) for side in ("left", "right"))
+    return np.where(low % 2 == 0, low, high)
 
 
 def _exponent_words(scales: np.ndarray) -> np.ndarray:

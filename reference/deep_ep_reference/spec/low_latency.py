@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from . import fp8
+from . import fp4, fp8
 from .rows import as_float32, copy_rows, final_sums
 
 
@@ -96,6 +96,44 @@ def dispatch(
             )
         )
     return results
+
+
+def dispatch_fp4(
+    x: Sequence[Tensor],
+    x_scales: Sequence[Tensor],
+    topk_idx: Sequence[Tensor],
+    num_max_dispatch_tokens_per_rank: int,
+    num_experts: int,
+    *,
+    per_token_scale: Sequence[Tensor] | None = None,
+    swizzle_scales: bool = False,
+    masked: Collection[int] = (),
+) -> list[tuple[Dispatched, Tensor | None]]:
+    """`Buffer.low_latency_dispatch_fp4`: `dispatch` of rows that are cast, with their scales.
+
+    With `use_nvfp4`, `Buffer.low_latency_dispatch` returns what this does for the results of
+    `fp4.cast` and with `swizzle_scales`, but with `recv_x.permute(1, 2, 0)`.
+
+    Args:
+        x: uint8 [T, H / 2].
+        x_scales: [T, ceil(H / 16)], of a one-byte type.
+        topk_idx, num_max_dispatch_tokens_per_rank, num_experts, masked: As in `dispatch`.
+        per_token_scale: float32 [T], or None.
+        swizzle_scales: Whether `recv_scales` is laid out by `fp4.swizzle`, or is [L, R * M, G].
+
+    Returns:
+        For each rank, the results of `dispatch`, and each row's `per_token_scale` as [L, R * M].
+    """
+
+    def move(rows: Sequence[Tensor]) -> list[Dispatched]:
+        sizes = num_max_dispatch_tokens_per_rank, num_experts
+        return dispatch(rows, topk_idx, *sizes, use_fp8=False, masked=masked)
+
+    scales = [fp4.swizzle(one.recv_x) if swizzle_scales else one.recv_x for one in move(x_scales)]
+    of_rows = [one.recv_x for one in move(per_token_scale)] if per_token_scale else [None] * len(x)
+    return [
+        (one._replace(recv_scales=scales[rank]), of_rows[rank]) for rank, one in enumerate(move(x))
+    ]
 
 
 def combine(

@@ -18,6 +18,9 @@
 #define __align__(bytes)
 #define __shared__ thread_local  // A block's fibers are all on one thread.
 
+struct alignas(8) uint2 {
+  unsigned x, y;
+};
 struct alignas(16) uint4 {
   unsigned x, y, z, w;
 };
