@@ -242,6 +242,14 @@ struct alignas(1024) Region {
   TopologyTable topology;
 };
 
+// Between nodes a region starts on a page, and its messages on the next. They have a size that
+// divides a page, so no header or message lies in two. sync/peers.cuh says why.
+constexpr u64 kNetworkPageBytes = 2 << 20;
+static_assert(sizeof(Region) <= kNetworkPageBytes);
+constexpr u64 messages_offset(bool spans_nodes) {
+  return spans_nodes ? kNetworkPageBytes : sizeof(Region);
+}
+
 // What a kernel can wait for, in the order in which each mode does. The last is the rank's own
 // GEMM.
 enum Phase : u32 { kCredits, kArrivals, kHeaders, kRings, kClosing, kSignals, kNumPhases };

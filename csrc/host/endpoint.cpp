@@ -19,12 +19,13 @@ static bool has_memory(int process) {
 // A message's body is text or counts. Only on one node does a rank get those of all experts.
 static u32 message_bytes(int num_ranks, bool spans_nodes) {
   const int counts = 4 * (num_ranks + kMaxExperts / (spans_nodes ? num_ranks : 1));
-  return (sizeof(Header) + std::max(counts, kReasonBytes) + 127) / 128 * 128;
+  const u32 bytes = (sizeof(Header) + std::max(counts, kReasonBytes) + 127) / 128 * 128;
+  return spans_nodes ? 1u << (32 - __builtin_clz(bytes - 1)) : bytes;  // The next power of two.
 }
 
 u64 staging_offset(int num_ranks, bool spans_nodes) {
   const u64 num_messages = kBanks * (1 + spans_nodes) * num_ranks;
-  return sizeof(Region) + num_messages * message_bytes(num_ranks, spans_nodes);
+  return messages_offset(spans_nodes) + num_messages * message_bytes(num_ranks, spans_nodes);
 }
 
 Endpoint::Endpoint(int device, int rank, int num_ranks, u64 stream, std::shared_ptr<Arena> arena)

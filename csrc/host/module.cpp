@@ -257,6 +257,7 @@ PYBIND11_MODULE(_native, module) {
   module.attr("GENERATION_BIT") = kGenerationBit;
   module.attr("RECV_SLOTS") = kRecvSlots;
   module.attr("HOOK_CELLS") = kHookCells;
+  module.attr("NETWORK_PAGE_BYTES") = kNetworkPageBytes;
   module.attr("RDMA_THREADS") = kRdmaThreads;
   module.attr("CHUNK_FLAGS_BYTES") = sizeof(ChunkFlags);
   module.attr("MANIFEST_BYTES") = kManifestBytes;

@@ -20,6 +20,7 @@ REQUEST_BYTES: int
 MAX_CHUNK_TOKENS: int
 MAX_CHUNK_SLOTS: int
 MAX_LINK_SLOTS: int
+NETWORK_PAGE_BYTES: int
 
 class CudaError(EPError): ...
 

@@ -17,7 +17,7 @@ class Network(Protocol):
     def load(self, endpoint: _native.Endpoint) -> dict[str, _native.Kernel]: ...
 
     def allocate(self, num_bytes: int, operation: str, timeout: float) -> list[int]:
-        """Where this rank sees each rank's, or 0 for a remote one.
+        """Where this rank sees each rank's, or 0 for a remote one. It starts on a page.
 
         Collective and bounded. Raises `CapacityError` on all ranks if one has no memory.
         """

@@ -69,6 +69,19 @@ def test_the_attributes_are_laid_out_as_in_nvshmems_headers():
     assert (ctypes.string_at(fields[3], 128), *fields[4:]) == (bytes(range(128)), 2, 5)
 
 
+def test_no_handshake_message_spans_two_pages_of_the_heap():
+    """With IBGDA, its signal could then land first. Each of 8 banks has two messages a rank."""
+    nvshmem, page = Library(), 2 << 20
+    assert nvshmem._c.nvshmem_align.restype is ctypes.c_void_p
+    nvshmem._c = mock.Mock(**{"nvshmem_align.return_value": 3 * page})
+    assert nvshmem.allocate(12345) == 3 * page
+    assert [one.value for one in nvshmem._c.nvshmem_align.call_args.args] == [page, 12345]
+    for num_ranks in range(2, 513):
+        message_bytes, rest = divmod(_native.staging_offset(num_ranks, True) - page, 16 * num_ranks)
+        assert rest == 0 and page % message_bytes == 0, num_ranks
+        assert message_bytes >= 160 + max(512, 4 * (num_ranks + 4096 // num_ranks)), num_ranks
+
+
 @pytest.fixture
 def machine(tmp_path, monkeypatch):
     """Takes its cards, as "name" or "name driver", and the user's variables."""
@@ -211,6 +224,7 @@ def share_the_world(rank):
     half = replace(rank, index=rank.index % 2, count=2)
     falls_back(in_own_group(half, f"half {rank.index // 2}"), "one set of ranks", "4 ranks")
 
+    assert not any(one.address % (2 << 20) for one in network._world.allocations)
     allocations = len(network._world.allocations)
     first.destroy()
     _native.await_background_releases(10)

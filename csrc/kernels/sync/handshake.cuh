@@ -186,7 +186,8 @@ struct Handshake {
   // A bank has a message from each rank, and between nodes then a send buffer for each.
   __device__ Header* message(int peer, u32 index) const {
     const u32 cell = bank(peer) * (1 + kHasNetwork) * node.num_ranks + index;
-    return at<Header>(address_of(node.region + 1) + cell * node.message_bytes);
+    return at<Header>(address_of(node.region) + messages_offset(kHasNetwork) +
+                      cell * node.message_bytes);
   }
 
   __device__ Header* message_for(int peer) const {

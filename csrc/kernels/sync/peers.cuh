@@ -23,7 +23,10 @@ struct Signal {
   bool adds = false;  // Otherwise it sets the flag.
 };
 
-// The addresses are in memory that the transport has allocated, and aligned to 16 bytes.
+// The addresses are in memory that the transport has allocated, and aligned to 16 bytes. In a put
+// by one thread, source and target must each lie within one page of kNetworkPageBytes. NVSHMEM
+// registers its heap in runs of such pages. With IBGDA, a thread's put that spans two runs picks
+// one queue for its data and another for its signal, which with several cards may then land first.
 template <Scope kScope>
 __device__ void put(const Node& node, int pe, u64 target, u64 source, u64 bytes, Signal signal);
 __device__ void signal(const Node& node, int pe, Signal signal);  // By one thread.

@@ -18,6 +18,7 @@ from pathlib import Path
 from deep_ep_reference import BackendUnavailable
 from deep_ep_reference.validation import first_line
 
+from ...cuda._native import NETWORK_PAGE_BYTES
 from ...cuda.compiler import how_to_install
 
 _INIT_WITH_UNIQUEID = 1 << 3
@@ -62,7 +63,7 @@ class Library:
         self._modules: list[int] = []
         self._c = ctypes.CDLL(str(path))
         self.folder = path.resolve().parents[1]
-        self._c.nvshmem_malloc.restype = self._c.nvshmem_ptr.restype = c_void_p
+        self._c.nvshmem_align.restype = self._c.nvshmem_ptr.restype = c_void_p
         numbers = c_int(), c_int(), c_int()
         self._c.nvshmemx_vendor_get_version_info(*map(byref, numbers))
         self.version = ".".join(str(number.value) for number in numbers)
@@ -117,8 +118,12 @@ class Library:
         self._modules.append(module)
 
     def allocate(self, num_bytes: int) -> int:
-        """An address in the symmetric heap, or 0 if there is no memory."""
-        return int(self._c.nvshmem_malloc(c_size_t(num_bytes)) or 0)
+        """The address of a page in the symmetric heap, or 0 if there is no memory.
+
+        NVSHMEM aligns the address, not the offset in the heap. A heap is known to start on a page
+        and no more, so a larger alignment could give each PE another offset.
+        """
+        return int(self._c.nvshmem_align(c_size_t(NETWORK_PAGE_BYTES), c_size_t(num_bytes)) or 0)
 
     def address_on(self, pe: int, address: int) -> int:
         """Where this process sees that PE's copy of `address`, or 0 if it is not mapped."""

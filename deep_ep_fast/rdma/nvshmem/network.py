@@ -107,7 +107,8 @@ class NvshmemNetwork:
             for index, allocation in enumerate(allocations)
             if allocation.num_bytes >= num_bytes and allocation.is_free()
         ]
-        by_rank = self._store_group.gather(operation, (free, self._has_room(num_bytes)), timeout)
+        can_grow = self._has_room(num_bytes + _native.NETWORK_PAGE_BYTES)  # For the alignment.
+        by_rank = self._store_group.gather(operation, (free, can_grow), timeout)
         if common := set.intersection(*(set(theirs) for theirs, _ in by_rank)):
             allocation = allocations[
                 min(common, key=lambda index: (allocations[index].num_bytes, index))
