@@ -81,11 +81,14 @@ struct alignas(16) Header {
   u8 in_arena;  // The writer's tensors are at `fields`. Otherwise their rows pass through a ring.
   u8 has_too_many_tokens;  // As in ExchangeArgs.
   i32 fixed_rows;
-  u32 alignment;     // Of each expert's first expanded row.
-  u32 num_segments;  // The arena segments in the writer's directory.
-  u32 num_mapped;    // The reader's segments that the writer has mapped.
-  u32 ring_slots;    // The size of each ring in the writer's staging.
-  i32 first_row;     // The reader's tokens are these rows of the writer's tensors.
+  u32 alignment;  // Of each expert's first expanded row.
+  union {
+    u32 num_segments;  // The arena segments in the writer's directory.
+    u32 body_bytes;    // Between nodes, for a gateway that relays the message.
+  };
+  u32 num_mapped;  // The reader's segments that the writer has mapped.
+  u32 ring_slots;  // The size of each ring in the writer's staging.
+  i32 first_row;   // The reader's tokens are these rows of the writer's tensors.
   i32 num_rows;
   u32 num_expanded;  // As in MoveArgs.
   union {
@@ -303,7 +306,8 @@ struct Node {
   i32 rank, num_ranks;
   // Only between nodes.
   i32 local_rank, num_nvl_peers, num_nodes, num_channels;
-  u64 transport;  // The address of the transport's state, if it has any.
+  i32 is_rail_only;  // The network joins only ranks with the same local index.
+  u64 transport;     // The address of the transport's state, if it has any.
 };
 
 struct Call {

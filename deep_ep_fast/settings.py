@@ -16,7 +16,7 @@ TIMEOUT_ACTIONS = ("raise", "fallback", "mask", "abort")
 _LARGEST_NUMBER = 1 << 62
 _PREFIX = "DEEP_EP_FAST_"
 _VARIABLES = (
-    *("BACKEND", "TIMEOUT", "STARTUP_TIMEOUT", "ON_TIMEOUT", "RANKS_PER_NODE"),
+    *("BACKEND", "TIMEOUT", "STARTUP_TIMEOUT", "ON_TIMEOUT", "RANKS_PER_NODE", "RAIL_ONLY"),
     *("ARENA_BYTES", "COMBINE", "COPIES", "HANDLES", "CACHE_DIR", "DUMP_DIR", "NVTX"),
 )
 
@@ -56,6 +56,10 @@ def ranks_per_node() -> int | None:
     return _whole_number("ranks_per_node", smallest=1)
 
 
+def rail_only() -> bool:
+    return _choice("rail_only", None, ("0", "1")) == "1"
+
+
 def arena_bytes() -> int | None:
     return _whole_number("arena_bytes", smallest=0)
 
@@ -90,7 +94,7 @@ def dump_dir() -> Path | None:
 
 def check_variables() -> None:
     """Refuse a bad value at once, and not as a reason why the fast path cannot start."""
-    for read in (arena_bytes, combine_pulls, bulk_copies, handles, nvtx):
+    for read in (rail_only, arena_bytes, combine_pulls, bulk_copies, handles, nvtx):
         read()
 
 

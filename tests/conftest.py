@@ -39,10 +39,16 @@ def gpu_ranks(shared_gpu):
 
 
 @pytest.fixture(scope="session")
-def stub_ranks(tmp_path_factory):
+def stub_driver(tmp_path_factory):
+    """The variables that a pool on the stub driver needs."""
     if torch.cuda.is_available():
         pytest.skip("the real driver is loaded, and the GPU tests cover this")
-    with RankPool(4, environment=stub_cuda.build(tmp_path_factory.mktemp("driver"))) as pool:
+    return stub_cuda.build(tmp_path_factory.mktemp("driver"))
+
+
+@pytest.fixture(scope="session")
+def stub_ranks(stub_driver):
+    with RankPool(4, environment=stub_driver) as pool:
         yield pool
 
 

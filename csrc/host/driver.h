@@ -87,6 +87,7 @@ constexpr int kPeerAccess = 2, kPeerAtomics = 3;                   // Attributes
   X(upload, cuMemcpyHtoDAsync_v2, Address, const void*, size_t, Handle)                            \
   X(download, cuMemcpyDtoHAsync_v2, void*, Address, size_t, Handle)                                \
   X(copy, cuMemcpyDtoDAsync_v2, Address, Address, size_t, Handle)                                  \
+  X(address_range, cuMemGetAddressRange_v2, Address*, size_t*, Address)                            \
   X(export_memory, cuIpcGetMemHandle, MemoryHandle::Words*, Address)                               \
   X(map_memory, cuIpcOpenMemHandle_v2, Address*, MemoryHandle::Words, unsigned)                    \
   X(unmap_memory, cuIpcCloseMemHandle, Address)                                                    \

@@ -58,10 +58,11 @@ MemoryHandle Endpoint::allocate_region(u64 staging_bytes_per_peer) {
 }
 
 void Endpoint::adopt_regions(const std::vector<u64>& regions, const TopologyTable& topology,
-                             u64 transport) {
+                             u64 transport, bool is_rail_only) {
   const cu::ContextScope scope(context_);
   const int rank = node_.rank, num_ranks = node_.num_ranks;
   node_.local_rank = topology.local[rank], node_.transport = transport;
+  node_.is_rail_only = is_rail_only;
   node_.num_nvl_peers = std::count(topology.node, topology.node + num_ranks, topology.node[rank]);
   node_.num_nodes = 1 + *std::max_element(topology.node, topology.node + num_ranks);
   node_.num_channels = std::count(topology.gateway, topology.gateway + num_ranks, rank);

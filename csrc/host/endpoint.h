@@ -42,7 +42,8 @@ class Endpoint : public Queue {
 
   // Between nodes this replaces the first two. The regions belong to the transport, and a remote
   // rank's is 0.
-  void adopt_regions(const std::vector<u64>& regions, const TopologyTable& topology, u64 transport);
+  void adopt_regions(const std::vector<u64>& regions, const TopologyTable& topology, u64 transport,
+                     bool is_rail_only);
 
   void update_mappings(Batch& batch) override;
   bool locate_rows(MoveArgs& args) const;  // Whether peers reach them all.

@@ -52,6 +52,28 @@ void try_mapping(int device, const MemoryHandle& handle) {
   Mapping::open(handle).close();
 }
 
+// CUDA IPC for memory that is not ours. Gives the allocation around `address`, and the offset
+// there.
+std::pair<MemoryHandle, u64> export_foreign(int device, cu::Address address) {
+  const cu::ContextScope scope(cu::primary_context(device));
+  cu::Address base;
+  size_t bytes;
+  cu::driver().address_range(&base, &bytes, address);
+  MemoryHandle handle{{}, bytes, kIpc};
+  cu::driver().export_memory(&handle.words, base);
+  return {handle, address - base};
+}
+
+cu::Address map_foreign(int device, const MemoryHandle& handle) {
+  const cu::ContextScope scope(cu::primary_context(device));
+  return Mapping::open(handle).address;
+}
+
+void unmap_foreign(int device, cu::Address address) {
+  const cu::ContextScope scope(cu::primary_context(device));
+  Mapping{address, 0}.close();
+}
+
 u64 new_stream(int device) {
   const cu::ContextScope scope(cu::primary_context(device));
   cu::Handle stream;
@@ -272,6 +294,9 @@ PYBIND11_MODULE(_native, module) {
   py::class_<Allocation>(module, "Allocation").def_readonly("handle", &Allocation::handle);
   module.def("trial_memory", &trial_memory);
   module.def("try_mapping", &try_mapping, WithoutGil());
+  module.def("export_foreign", &export_foreign, WithoutGil());
+  module.def("map_foreign", &map_foreign, WithoutGil());
+  module.def("unmap_foreign", &unmap_foreign, WithoutGil());
   module.def("new_stream", &new_stream);
   module.def("link_to", &link_to);
   module.def("await_background_releases", &cu::await_background_releases, WithoutGil());

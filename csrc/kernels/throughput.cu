@@ -1,4 +1,6 @@
 // Throughput mode's entry points. Between nodes, rows move by another algorithm.
+#define MAY_RELAY HAS_NETWORK
+
 #include "common/entry.cuh"
 #include "sync/exchange_headers.cuh"
 #include "throughput/layout.cuh"

@@ -13,7 +13,7 @@ from deep_ep_reference.tensors import Fields
 from .. import settings
 from ..interface import COMBINES, Form, RoutingMaps, Step
 from ..rdma.geometry import RdmaGeometry, chunk_grid
-from ..rdma.network import Network
+from ..rdma.network import Network, needs_all_links
 from . import _native, decode_steps, throughput, torch_calls
 from .arena import Arena
 from .decode import Decode
@@ -40,6 +40,7 @@ class FastBackend:
         device: torch.device,
         arena: Arena | None,
         network: Network | None,
+        is_rail_only: bool,
     ) -> None:
         """It has an arena on one node, and a network between nodes."""
         self.launcher, self.topology, self.device = launcher, launcher.topology, device
@@ -56,7 +57,7 @@ class FastBackend:
         # Whether peers read a combine's rows in place when they can.
         self.pulls = arena is not None and settings.combine_pulls()
         self._geometry, self._rdma, self._epoch = geometry, RdmaGeometry(self.topology), 0
-        self._hook_cells = decode_steps.HookCells()
+        self._hook_cells, self._is_rail_only = decode_steps.HookCells(), is_rail_only
 
     def layout(self, topk_idx: Tensor, num_experts: int) -> Layout:
         new, (num_tokens, topk) = torch_calls.allocator(), topk_idx.shape
@@ -86,6 +87,8 @@ class FastBackend:
         return ids, weights
 
     def prepare(self, call: Call, form: Form) -> Step:
+        if self._is_rail_only:
+            return self._step_on_rails(call, form)
         operation = call.kind
         is_combine = operation in COMBINES
         if call.is_low_latency:
@@ -171,6 +174,14 @@ class FastBackend:
         else:
             grids = [geometry.scatter(field_bytes, call)] * 3
         return _native.MoveShape(kernel, is_gather, self.pulls, *grids, chunks)
+
+    def _step_on_rails(self, call: Call, form: Form) -> Step:
+        if not call.is_low_latency:
+            return self._throughput_step(call, form, None)
+        refusal = needs_all_links("low-latency mode")
+        if not torch_calls.is_capturing():  # A peer may be in another call, and must hear of it.
+            self.announce(call._replace(syncs=True), refusal)
+        raise refusal
 
     def _throughput_step(self, call: Call, form: Form, decode: _native.DecodeCall | None) -> Step:
         # For kernels that wait for no peer. Only work beside the call has a use for other SMs.

@@ -34,9 +34,11 @@ class Stages:
         topology: Topology,
         timeout: float,
         find_stream: Callable[[], torch.cuda.Stream],
+        is_rail_only: bool = False,
     ) -> None:
         """The first stage runs on this thread, whose current device it is."""
         self.store_group, self.topology, self.timeout = store_group, topology, timeout
+        self.is_rail_only = is_rail_only
         self.handshake = Call(Signature("start-up", "fast"), timeout, syncs=True)
         self.releases: list[Callable[[], None]] = []
         self.gpus: list[str] = self.agree("finding the GPU", lambda: self._find_gpu(find_stream))

@@ -28,6 +28,7 @@ def start_cuda_backend(
     policy: Policy,
     low_latency_bytes: int,
     processes: list[int],
+    is_rail_only: bool,
 ) -> FastBackend:
     """Collective. Raises the same `BackendUnavailable` on all ranks if any of them cannot start.
 
@@ -40,12 +41,18 @@ def start_cuda_backend(
             f"{_native.MAX_MEMBERS}, but one has {largest}. Divide it with `node_id` or "
             "DEEP_EP_FAST_RANKS_PER_NODE."
         )
-    stages = Stages(store_group, topology, policy.stage_timeout, find_stream)
+    if is_rail_only and (smallest := min(map(len, topology.nodes))) != largest:
+        raise BackendUnavailable(
+            f"DEEP_EP_FAST_RAIL_ONLY needs nodes of one size, but one has {largest} ranks and "
+            f"another {smallest}. Even them out, or unset it."
+        )
+    stages = Stages(store_group, topology, policy.stage_timeout, find_stream, is_rail_only)
     try:
         backend = _between_nodes(stages) if len(topology.nodes) > 1 else _on_one_node(stages)
         stages.stage("the first exchange", lambda: backend.announce(stages.handshake, None))
         hints = store_group.gather("start-up (size hints)", low_latency_bytes, stages.timeout)
-        backend.low_latency.reserve(max(hints), stages.handshake, policy.masks)
+        if not is_rail_only:
+            backend.low_latency.reserve(max(hints), stages.handshake, policy.masks)
         if backend.network is None:
             backend.launcher.endpoint.set_peers(processes)
         return backend
@@ -104,17 +111,17 @@ def _between_nodes(stages: Stages) -> FastBackend:
     except CapacityError as error:
         raise BackendUnavailable(str(error)) from None
 
-    table = rdma.topology_table(network.pes)
+    adopted = regions, rdma.topology_table(network.pes), network.state, stages.is_rail_only
 
     def load() -> None:
         endpoint = _new_endpoint(stages, _native.Arena(stages.device.index, 0))
-        endpoint.adopt_regions(regions, table, network.state)
+        endpoint.adopt_regions(*adopted)
         backends.append(_new_backend(stages, endpoint, network.load(endpoint), None, network))
         # The region may have been another group's memory, whose last puts must not land in ours.
         backends[0].launcher.drain_network(stages.timeout)
 
     def start_afresh() -> None:
-        backends[0].launcher.endpoint.adopt_regions(regions, table, network.state)
+        backends[0].launcher.endpoint.adopt_regions(*adopted)
         backends[0].reset(stages.store_group.rendezvous_id, stages.timeout)
 
     stages.stage("loading the kernels", load)
@@ -147,7 +154,7 @@ def _new_backend(
         programmatic_launch=stages.has_bulk_copies and has_early_launch,
     )
     launcher = Launcher(endpoint, stages.topology, stages.device.index)
-    backend = FastBackend(launcher, sizes, stages.device, arena, network)
+    backend = FastBackend(launcher, sizes, stages.device, arena, network, stages.is_rail_only)
     stages.releases.append(backend.release)
     backend.reset(stages.store_group.rendezvous_id, stages.timeout)
     return backend

@@ -3,9 +3,16 @@
 from collections.abc import Callable
 from typing import Protocol
 
-from deep_ep_reference import StoreGroup
+from deep_ep_reference import ArgumentError, StoreGroup
 
 from ..cuda import _native
+
+
+def needs_all_links(what: str) -> ArgumentError:
+    return ArgumentError(
+        f"{what} needs a link between every pair of ranks, but DEEP_EP_FAST_RAIL_ONLY is set. "
+        "Keep to throughput mode or an ElasticBuffer, without masks, or unset it on all ranks."
+    )
 
 
 class Network(Protocol):

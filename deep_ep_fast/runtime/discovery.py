@@ -39,6 +39,7 @@ class Meeting(NamedTuple):
     topology: Topology
     has_gpu: bool  # Whether any rank has a GPU.
     identities: list[Identity]
+    is_rail_only: bool  # Never for one node, which needs no network.
 
 
 def meet(
@@ -53,9 +54,10 @@ def meet(
     """Collective. If any rank has a `local_error`, all ranks raise it."""
     # Ranks may differ in whether they raise or abort, since neither involves a peer.
     action = "raise" if policy.on_timeout == "abort" else policy.on_timeout
+    rail_only = local_error is None and settings.rail_only()  # A bad value is such an error.
     ours = _RankConfig(
         host_identity() if node_id is None else f"node_id {node_id}",
-        {"backend": policy.backend, "on_timeout": action},
+        {"backend": policy.backend, "on_timeout": action, "rail_only": f"{rail_only:d}"},
         torch.cuda.is_available(),
         gpu := gpu_uuid(),
         fabric.domain(gpu) if gpu and node_id is None else "",
@@ -74,9 +76,10 @@ def meet(
     for other, theirs in enumerate(ranks):
         for name, first in ranks[0].settings.items():
             if (value := theirs.settings[name]) != first:
+                keyword = f"`{name}` or " if hasattr(policy, name) else ""
                 raise RankMismatch(
                     f"{operation}: {name} is {first} on rank 0, but {value} on rank {other}. "
-                    f"Give all ranks the same `{name}` or DEEP_EP_FAST_{name.upper()}."
+                    f"Give all ranks the same {keyword}DEEP_EP_FAST_{name.upper()}."
                 )
     unreached: list[list[int]] = [[] for _ in ranks]
     if all(theirs.gpu for theirs in ranks) and len({theirs.gpu for theirs in ranks}) > 1:
@@ -87,7 +90,8 @@ def meet(
         hosts = [hosts[0]] * len(hosts)
     topology = Topology(identity.rank, _find_nodes(hosts, unreached))
     identities = [Identity(*theirs.identity) for theirs in ranks]
-    return Meeting(topology, any(theirs.has_gpu for theirs in ranks), identities)
+    has_gpu = any(theirs.has_gpu for theirs in ranks)
+    return Meeting(topology, has_gpu, identities, rail_only and len(topology.nodes) > 1)
 
 
 def _is_one_rack(

@@ -26,6 +26,7 @@ from ..diagnosis.monitor import Monitor
 from ..diagnosis.records import RECOVERY
 from ..interface import Backend
 from ..policy import Policy
+from ..rdma.network import needs_all_links
 from ..rdma.nvshmem.network import NvshmemNetwork
 from . import discovery
 from .hooks import HookWindow
@@ -73,6 +74,7 @@ class Session:
         monitor: Monitor,
     ) -> None:
         self.topology, self.node_id = meeting.topology, node_id
+        self.is_rail_only = meeting.is_rail_only
         self.monitor, self.flight_recorder = monitor, monitor.rank_state.flight_recorder
         self._lock = threading.RLock()
         self._num_calls = 0
@@ -154,6 +156,8 @@ class Session:
 
     def provide(self, policy: Policy, low_latency_bytes: int = 0) -> None:
         """Start the fast path if `policy` calls for it and it has not been tried."""
+        if policy.masks:
+            self._refuse_on_rails('on_timeout="mask", or enable_shrink,')
         if policy.backend == "reference" or self.fast is not None:
             return
         if self._why_not_fast is None:
@@ -181,7 +185,13 @@ class Session:
         with self.flight_recorder.recording("start-up"):
             peers = meet_again(self._first_group, "start-up", policy.startup_timeout)
             self.fast = fast = start_cuda_backend(
-                peers, self.topology, self.stream, policy, low_latency_bytes, pids
+                peers,
+                self.topology,
+                self.stream,
+                policy,
+                low_latency_bytes,
+                pids,
+                self.is_rail_only,
             )
         self.monitor.rank_state.kernel_status = fast.launcher.kernel_status
         self.prepared.clear()
@@ -205,6 +215,7 @@ class Session:
         return backend
 
     def set_masked(self, rank: int, is_masked: bool) -> None:
+        self._refuse_on_rails("low_latency_update_mask_buffer")
         (self._masked.add if is_masked else self._masked.discard)(rank)
         self.prepared.clear()  # Their receive buffer may lack a rank that is no longer masked.
         for transport in self._transports():
@@ -240,6 +251,7 @@ class Session:
 
     def restart(self) -> None:
         """Local: forget the masks and any failure, and fall into step with ranks that do so too."""
+        self._refuse_on_rails("low_latency_clean_mask_buffer, unlike recover(),")
         with self._recording("low_latency_clean_mask_buffer"):
             self.hooks.finish_all()
             with self.monitor.starting_afresh():
@@ -347,6 +359,11 @@ class Session:
             self.catch_up()
             with self.flight_recorder.recording(operation):
                 yield
+
+    def _refuse_on_rails(self, what: str) -> None:
+        """On any backend, since all of a group's buffers share its masks."""
+        if self.is_rail_only:
+            raise needs_all_links(what)
 
     def _transports(self) -> list[Reference | FastBackend]:
         return [self.reference] if self.fast is None else [self.reference, self.fast]

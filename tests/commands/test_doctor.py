@@ -232,6 +232,22 @@ def test_each_kind_of_link_is_measured_and_labelled(cpu_pool, cluster, labels, s
         assert re.fullmatch(label + FIGURES, found[link]), found
 
 
+def examine_rails(rank):
+    with mock.patch.dict(os.environ, DEEP_EP_FAST_RAIL_ONLY="1"):
+        real, sizes = Buffer.low_latency_dispatch, set()
+        spy = lambda self, *a, **k: sizes.add(self.group_size) or real(self, *a, **k)  # noqa: E731
+        with mock.patch.object(Buffer, "low_latency_dispatch", spy):
+            return examine_as_if_on_gpus(rank, 4, 8, 2)[0], sizes
+
+
+def test_with_rail_only_links_low_latency_mode_stays_within_a_node(cpu_pool):
+    diagnosis, group_sizes = cpu_pool.run(examine_rails)[0]
+    found = {one.check: one.detail for one in diagnosis.findings}
+    assert diagnosis.has_fast_path and group_sizes == {4}, found
+    assert found["fast path"].startswith("rail-only throughput mode is exact")
+    assert re.fullmatch(FIGURES, found["across nodes"])
+
+
 def test_the_figures_are_medians_and_name_the_slowest_rank():
     survey = links.Survey(torch.device("cpu"), [("a", "1"), ("b", "2"), ("c", "3")])
     figures = [(45e9, 30e-6), (12e9, 90e-6), (47e9, 31e-6)]
@@ -285,3 +301,12 @@ def test_a_healthy_gpu_as_two_nodes(shared_gpu):
     assert "in 200 rounds" in found["fast path"] and "no network" in found["transport"]
     label = SHARED if torch.cuda.device_count() < 3 else "(the nodes are on one host: )?"
     assert all(re.fullmatch(label + FIGURES, found[link]) for link in ("in a node", "across nodes"))
+
+
+@pytest.mark.gpu
+def test_a_healthy_gpu_as_two_nodes_on_rails(shared_gpu):
+    settings = {"DEEP_EP_FAST_RANKS_PER_NODE": "2", "DEEP_EP_FAST_RAIL_ONLY": "1"}
+    status, output = finish(start("--json", "--ranks", "4", **settings))
+    assert status == 0 and json.loads(output)["fast_path"], output
+    found = {one["check"]: one["detail"] for one in json.loads(output)["checks"]}
+    assert found["fast path"].startswith("rail-only") and re.search(FIGURES, found["across nodes"])

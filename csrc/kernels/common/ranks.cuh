@@ -12,6 +12,9 @@
 #define HAS_NETWORK 0
 #define PEER_ATOMICS 1
 #endif
+#ifndef MAY_RELAY
+#define MAY_RELAY 0
+#endif
 
 namespace deep_ep_fast {
 
@@ -19,6 +22,8 @@ constexpr int kRankWords = RANK_WORDS;
 constexpr bool kHasNetwork = HAS_NETWORK;
 // Whether atomics reach every peer's memory. They cross neither PCIe nor the network.
 constexpr bool kPeerAtomics = PEER_ATOMICS && !HAS_NETWORK;
+// Whether the kernels can run on rail-only links. Decode's never do, and so lack that code.
+constexpr bool kMayRelay = MAY_RELAY;
 constexpr bool kIsWideNode = kRankWords > 1 && !kHasNetwork;  // It has more ranks than lanes.
 
 __device__ inline u32 word_of(u32 rank) { return kRankWords == 1 ? 0 : rank / 32; }

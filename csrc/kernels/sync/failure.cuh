@@ -1,7 +1,8 @@
 // How a failure spreads between ranks. Called by a whole warp.
 //
 // A rank that gives up writes its failure word into each peer's, by compare-and-swap. Where atomics
-// do not reach, it leaves the word in a cell of its own there, which the peer takes over.
+// do not reach, it leaves the word in a cell of its own there, which the peer takes over. A peer
+// on another rail reads that cell on the rank's gateway, which thus need not be in a kernel.
 #pragma once
 
 #include "peers.cuh"
@@ -35,7 +36,9 @@ __device__ __noinline__ void take_over_failures(const Node& node, bool takes_rej
   Control& control = node.region->control;
   const u32 current = generation(node);
   live_ranks(node).for_each([&](int peer) {
-    const u64 failure = load_relaxed(&control.peer_failures[peer]);
+    u64* cell = &control.peer_failures[peer];
+    if (is_off_rail(node, peer)) cell = on_peer(node, topology_of(node).gateway[peer], cell);
+    const u64 failure = load_relaxed(cell);
     if (generation_of(failure) != current || kind_of(failure) == kHealthy) return;
     if (takes_rejections || kind_of(failure) != kRejected) set_failure(control, failure);
   });
@@ -77,7 +80,9 @@ __device__ inline void give_up(const Node& node, FailureKind kind, u64 detail) {
     const u64 healthy = healthy_word(generation_of(failure));
     if (any_lane(lane_id() == 0 && atomicCAS(&control.failure, healthy, failure) == healthy)) {
       u64* const cell = &control.peer_failures[node.rank];
-      live_ranks(node).for_each([&](int peer) { set_flag(node, peer, cell, failure); });
+      live_ranks(node).for_each([&](int peer) {
+        if (!is_off_rail(node, peer)) set_flag(node, peer, cell, failure);
+      });
     }
   }
   // Our tensors may be reused once this kernel ends. This fence puts the failure before any such

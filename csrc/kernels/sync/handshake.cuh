@@ -6,6 +6,9 @@
 // remote rank both go in one put. It polls its own `opened` flags with acquire loads. Messages
 // alternate between two banks. A bank is safe to reuse two calls later, since a peer sends the
 // header of the call between only after it has received ours, and has finished with this one.
+//
+// A message for a rank on another rail is put to the source's gateway on that node, which relays it
+// over NVLink. The gateway's handshake ends only once it has, so its next header frees that memory.
 #pragma once
 
 #include "mask_deadline.cuh"
@@ -68,6 +71,7 @@ struct Handshake {
   __device__ void publish(Header header, u32 body_bytes, Adapt adapt_to) const {
     write_signature(header, call);
     if (kHasNetwork) header.epoch = load_relaxed(&control.recv_buffer.clock) >> kTicketBits;
+    if (kMayRelay) header.body_bytes = body_bytes;
     members.for_each([&](int peer) {
       if (!kHasNetwork) {
         header.num_segments = node.region->mappings.num_segments;
@@ -76,9 +80,14 @@ struct Handshake {
       adapt_to(peer, header);
       Header* const sent = message_for(peer);
       *sent = header;
-      u64* const flag = &control.opened[bank(peer)][node.rank];
+      u64* flag = &control.opened[bank(peer)][node.rank];
       if (!is_remote(node, peer)) return store_release(on_peer(node, peer, flag), epoch_with(peer));
-      put<transport::kThread>(node, peer, address_of(message(peer, node.rank)), address_of(sent),
+      Header* target = message(peer, node.rank);
+      if (is_off_rail(node, peer)) {
+        const int cell = nvl_peer_at(node, topology_of(node).local[peer]);
+        flag = relay_flag(cell), target = relay_message(cell), peer = own_gateway_to(peer);
+      }
+      put<transport::kThread>(node, peer, address_of(target), address_of(sent),
                               sizeof(Header) + body_bytes, {flag, epoch_with(peer)});
     });
   }
@@ -94,8 +103,14 @@ struct Handshake {
   // Only one warp of the grid passes `is_timed`, so that the wait is counted once.
   __device__ Status await_headers(u64 plan_id, bool is_timed = true) const {
     Stopwatch stopwatch;
+    RankSet unrelayed{};
+    if (is_rail_only(node))
+      unrelayed = members.where([&](int cell) { return is_off_rail(node, cell); });
     const bool has_all = wait_for(node, call, {kHeaders, epoch, call.timeout_ns}, [&](u64) {
-      return members.where([&](int peer) { return stopwatch.record(peer, !has_opened(peer)); });
+      const RankSet awaited = is_rail_only(node) ? relay_and_poll(unrelayed) : RankSet{};
+      return members.where([&](int peer) {
+        return stopwatch.record(peer, is_rail_only(node) ? awaited.has(peer) : !has_opened(peer));
+      });
     });
     if (is_timed)
       members.for_each([&](int peer) { count_wait(node, peer, stopwatch.waited_ns(peer)); });
@@ -167,6 +182,8 @@ struct Handshake {
   }
 
  private:
+  static constexpr int kRelayUnits = 4;  // Of 16 bytes. They divide a message.
+
   __device__ Handshake(const Node& node, const Call& call, RankSet members, bool is_partial)
       : node(node),
         call(call),
@@ -184,15 +201,57 @@ struct Handshake {
   }
 
   // A bank has a message from each rank, and between nodes then a send buffer for each.
-  __device__ Header* message(int peer, u32 index) const {
-    const u32 cell = bank(peer) * (1 + kHasNetwork) * node.num_ranks + index;
-    return at<Header>(address_of(node.region) + messages_offset(kHasNetwork) +
-                      cell * node.message_bytes);
+  __device__ Header* message(int peer, u32 index, u32 banks_on = 0) const {
+    const u32 cell = (bank(peer) + banks_on) * (1 + kHasNetwork) * node.num_ranks + index;
+    constexpr u32 kPadding = messages_offset(kHasNetwork) - sizeof(Region);
+    return at<Header>(address_of(node.region + 1) + (kPadding + cell * node.message_bytes));
   }
 
   __device__ Header* message_for(int peer) const {
     return is_remote(node, peer) ? message(peer, node.num_ranks + peer)
                                  : on_peer(node, peer, message(peer, node.rank));
+  }
+
+  __device__ int own_gateway_to(int peer) const {
+    return topology_of(node).own_gateway[topology_of(node).node[peer]];
+  }
+
+  // A gateway keeps a message to relay in the *cell* of the rank that has the source's node and the
+  // target's local index. Cells lie in the partial banks, which are idle since rails have no masks.
+  __device__ Header* relay_message(int cell) const { return message(cell, cell, 2); }
+  __device__ u64* relay_flag(int cell) const { return &control.opened[bank(cell) + 2][cell]; }
+
+  // By one lane. False if the cell's message has yet to come.
+  __device__ bool relay(int cell) const {
+    if (load_acquire(relay_flag(cell)) != epoch) return false;
+    acquire_put(node);
+    const int source = own_gateway_to(cell),
+              target = nvl_peer_at(node, topology_of(node).local[cell]);
+    const Header* const given = relay_message(cell);
+    const u32 bytes = min(u32(sizeof(Header)) + __ldcg(&given->body_bytes), node.message_bytes);
+    const auto* const from = reinterpret_cast<const uint4*>(given);
+    auto* const to = reinterpret_cast<uint4*>(on_peer(node, target, message(source, source)));
+    // Loads first, since each would otherwise wait for the store before it.
+    for (u32 first = 0; 16 * first < bytes; first += kRelayUnits) {
+      uint4 units[kRelayUnits];
+      for (int i = 0; i < kRelayUnits; ++i) units[i] = __ldcg(from + first + i);
+      for (int i = 0; i < kRelayUnits; ++i) to[first + i] = units[i];
+    }
+    store_release(on_peer(node, target, &control.opened[bank(source)][source]), epoch);
+    return true;
+  }
+
+  // Relays what has come, and returns the ranks that hold us up. A source behind a gateway whose
+  // own header is missing may well have sent, so only the gateway is named.
+  __device__ RankSet relay_and_poll(RankSet& unrelayed) const {
+    unrelayed = unrelayed.where([&](int cell) { return !relay(cell); });
+    RankSet sources{};
+    unrelayed.for_each([&](int cell) { sources = sources | RankSet::only(own_gateway_to(cell)); });
+    const RankSet missing = members.where([&](int peer) { return !has_opened(peer); });
+    const RankSet named = missing.where([&](int peer) {
+      return !is_off_rail(node, peer) || !missing.has(topology_of(node).gateway[peer]);
+    });
+    return named | sources.of_any_lane();
   }
 
   // Arenas grow without a collective step: hosts learn of new segments and mappings this way.

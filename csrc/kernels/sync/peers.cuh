@@ -53,6 +53,16 @@ __device__ inline bool is_remote(const Node& node, u32 rank) {
   return kHasNetwork && topology_of(node).place[rank] >= node.num_nvl_peers;
 }
 
+// A *rail* is the ranks with one local index. Where only rails are linked, all nodes have one size,
+// and a rank's gateways are its rail.
+__device__ inline bool is_rail_only(const Node& node) { return kMayRelay && node.is_rail_only; }
+
+// Whether we and that rank reach each other only through gateways.
+__device__ inline bool is_off_rail(const Node& node, u32 rank) {
+  return is_rail_only(node) && is_remote(node, rank) &&
+         topology_of(node).local[rank] != node.local_rank;
+}
+
 // A rank's index among our NVLink peers, and back.
 __device__ inline u32 local_index(const Node& node, u32 nvl_peer) {
   return kHasNetwork ? topology_of(node).place[nvl_peer] : nvl_peer;

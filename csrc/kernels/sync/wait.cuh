@@ -54,7 +54,9 @@ __device__ inline bool wait_for(const Node& node, const Call& call, const WaitIn
     let_network_progress(node);
     __nanosleep(waited < kFirstCheckNs ? 32 : 1024);
     if (polls % kPollsPerCheck != 0) continue;
-    if (has_failed(node, waited > min(kHeadersNs, call.timeout_ns / 2))) return false;
+    // With rails, a look crosses NVLink, and the rings' many short waits would load it.
+    const bool looks = !is_rail_only(node) || waited > kFirstCheckNs;
+    if (looks && has_failed(node, waited > min(kHeadersNs, call.timeout_ns / 2))) return false;
     const u64 now = from_lane(now_ns(), 0);
     if (start == 0 || now < start) start = now;  // The timer can be set back.
     waited = now - start;

@@ -39,6 +39,7 @@ def try_backend(
         buffer = Buffer(dist.group.WORLD, backend=backend, timeout=timeout, on_timeout="raise")
         try:
             wrong, nodes = _exchange(buffer, device, rounds), buffer._session.topology.nodes
+            is_rail_only = buffer._session.is_rail_only
             then(buffer)
         finally:
             buffer.destroy()
@@ -50,7 +51,8 @@ def try_backend(
         detail += f" in {int(wrong.any(1).sum())} of {rounds} rounds" * (rounds > 1)
         return Finding(check, "failed", detail, _REMEDIES[backend])
     pairs = num_ranks * (num_ranks - 1) // 2
-    detail = f"both modes are exact between all ranks ({pairs} pair{'s' * (pairs != 1)})"
+    modes = "rail-only throughput mode is" if is_rail_only else "both modes are"
+    detail = f"{modes} exact between all ranks ({pairs} pair{'s' * (pairs != 1)})"
     detail += f", on {len(nodes)} nodes" * (len(nodes) > 1) + f", in {rounds} rounds" * (rounds > 1)
     return Finding(check, "ok", detail)
 
@@ -74,14 +76,16 @@ def _exchange(buffer: Buffer, device: torch.device, rounds: int) -> Tensor:
         assert isinstance(rows, Tensor) and handle is not None
         results = [(rows, expected), (buffer.combine(rows, handle)[0], x)]
 
-        # One token for each pair, since this mode's memory grows with the square of the ranks.
-        x, expected, ids = x[::count].contiguous(), expected[::count], targets[:, None]
-        padded, _, routes, _, _ = buffer.low_latency_dispatch(
-            x, ids, num_ranks, num_ranks, use_fp8=False
-        )
-        assert isinstance(padded, Tensor)
-        sums = buffer.low_latency_combine(padded, ids, weights, routes)[0]
-        for got, wanted in [*results, (padded[0, :num_ranks], expected), (sums, x)]:
+        if not buffer._session.is_rail_only:
+            # One token for each pair, since this mode's memory grows with the square of the ranks.
+            x, expected, ids = x[::count].contiguous(), expected[::count], targets[:, None]
+            padded, _, routes, _, _ = buffer.low_latency_dispatch(
+                x, ids, num_ranks, num_ranks, use_fp8=False
+            )
+            assert isinstance(padded, Tensor)
+            sums = buffer.low_latency_combine(padded, ids, weights, routes)[0]
+            results += [(padded[0, :num_ranks], expected), (sums, x)]
+        for got, wanted in results:
             fits = got.shape == wanted.shape
             wrong[number] |= (got != wanted).reshape(num_ranks, -1).any(1) if fits else True
     buffer.check()

@@ -91,8 +91,26 @@ class Survey:
                 assert isinstance(rows, Tensor)
                 buffer.low_latency_combine(rows, expert, weight, routes)
 
+        def in_throughput_mode() -> None:
+            per_rank, _, per_expert, in_rank, _ = buffer.get_dispatch_layout(expert, num_ranks)
+            for _ in range(_REPEATS):
+                rows, *_, routes, _ = buffer.dispatch(
+                    token,
+                    None,
+                    per_rank,
+                    None,
+                    in_rank,
+                    per_expert,
+                    expert,
+                    weight,
+                    num_worst_tokens=1,
+                )
+                assert isinstance(rows, Tensor) and routes is not None
+                buffer.combine(rows, routes)
+
         speed = x.nbytes / _seconds(buffer, stream)
-        self.figures[link] = speed, _seconds(buffer, _as_graph(decode) if x.is_cuda else decode)
+        trip = in_throughput_mode if buffer._session.is_rail_only else decode
+        self.figures[link] = speed, _seconds(buffer, _as_graph(trip) if x.is_cuda else trip)
 
 
 def _seconds(buffer: Buffer, run: Callable[[], None]) -> float:

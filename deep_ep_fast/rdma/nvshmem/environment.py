@@ -60,6 +60,19 @@ def defaults(is_one_host: bool, all_can_map: bool) -> dict[str, str]:
     return chosen
 
 
+def for_rails(heap_bytes: int) -> dict[str, str]:
+    """More defaults, for a world of one rail."""
+    chosen = {
+        # A node's ranks are then in different worlds, and map each other's heaps with CUDA IPC.
+        # That takes a heap from cudaMalloc, which cannot grow.
+        "NVSHMEM_DISABLE_CUDA_VMM": "1",
+        "NVSHMEM_SYMMETRIC_SIZE": str(heap_bytes),
+        # Otherwise ranks that share a GPU meet in a file that has the same name in every world.
+        "NVSHMEM_IGNORE_CUDA_MPS_ACTIVE_THREAD_PERCENTAGE": "1",
+    }
+    return {name: value for name, value in chosen.items() if name not in os.environ}
+
+
 def check_hosts(host_names: Sequence[str]) -> None:
     """`host_names` has each rank's, which is how NVSHMEM tells hosts apart."""
     counts = Counter(host_names).most_common()

@@ -3,6 +3,9 @@
 A process can join only one NVSHMEM *world*, the set of all PEs. Freeing its memory and
 finalizing it are barriers, which a dead peer would block. So groups of the same processes reuse
 each other's allocations, and the world ends only if all its ranks meet in their last `destroy()`.
+
+Its start and its barriers join all pairs of PEs. So with rail-only links each rail is a world of
+its own. A group's rails start, allocate and end together, and count as one `_World` here.
 """
 
 import socket
@@ -20,15 +23,17 @@ from deep_ep_reference import BackendUnavailable, CapacityError, PeerTimeout, St
 from deep_ep_reference.progress import Progress
 from deep_ep_reference.waiting import Overdue, within
 
-from ...cuda import _native
+from ...cuda import _native, peers
 from ...cuda.compiler import Variant
 from ...cuda.launcher import load_kernels
 from ...cuda.stages import COMPILE_SECONDS, Stages
 from ...diagnosis.processes import host_identity
+from ..geometry import RdmaGeometry
 from . import build, environment
 from .library import library
 
 _HEAP_GRAIN_BYTES = 512 << 20  # The heap grows by this much at least.
+_GROUPS_ON_RAILS = 2  # Whose regions fit into a rail's heap, by default.
 _GRACE_SECONDS = 3.0
 _DESTROY_SECONDS = 10.0  # At most: how long `destroy()` waits for the other ranks, or for the GPU.
 _CAN_RESTART = (3, 4)  # Earlier versions keep their first ranks, even once they are finalized.
@@ -48,12 +53,14 @@ class _Allocation:
 class _World:
     name: str
     pe: int
-    size: int
+    size: int  # With all its rails.
+    rail: int | None
     is_usable: bool = False  # False once a collective call into NVSHMEM has failed or hung.
     why_kept: str = _NOT_DESTROYED  # For a group of other ranks, which needs it finalized.
     users: set[str] = field(default_factory=set)  # The groups that have not been released.
     allocations: list[_Allocation] = field(default_factory=list)
     kernels: dict[str, _native.Kernel] = field(default_factory=dict)
+    heaps: dict[str, int] = field(default_factory=dict)  # Of other rails, as this rank maps them.
 
 
 _world: _World | None = None
@@ -68,16 +75,21 @@ class NvshmemNetwork:
     def __init__(self, stages: Stages) -> None:
         self._stages, self._store_group = stages, stages.store_group
         self._taken: list[_Allocation] = []
+        topology = stages.topology
+        everyone = [tuple(range(topology.num_ranks))]
+        self._rails = list(zip(*topology.nodes, strict=True)) if stages.is_rail_only else everyone
         found = stages.stage("finding NVSHMEM", _describe_process)
         stages.stage("compiling the kernels", self._compile, COMPILE_SECONDS)
         hosts, host_names, worlds = zip(*found, strict=True)
         if not any(worlds):
             self._start_world(len(set(hosts)) == 1, host_names)
-            self.pes = list(range(len(worlds)))
+            pes = {rank: pe for rail in self._rails for pe, rank in enumerate(rail)}
+            self.pes = [pes[rank] for rank in range(len(worlds))]
         elif all(world and world[:2] == [worlds[0][0], len(worlds)] for world in worlds):
-            self.pes = [pe for _, _, pe, _ in worlds]
+            self._check_rails([rail for *_, rail in worlds], worlds[0][3])
+            self.pes = [pe for _, _, pe, _, _ in worlds]
         else:
-            rank, (_, size, _, why) = next(pair for pair in enumerate(worlds) if pair[1])
+            rank, (_, size, _, why, _) = next(pair for pair in enumerate(worlds) if pair[1])
             raise BackendUnavailable(
                 f"NVSHMEM serves one set of ranks a process, and rank {rank} already uses it with "
                 f"{size} ranks that are not this group's {len(worlds)}. That world cannot "
@@ -107,8 +119,11 @@ class NvshmemNetwork:
             for index, allocation in enumerate(allocations)
             if allocation.num_bytes >= num_bytes and allocation.is_free()
         ]
-        can_grow = self._has_room(num_bytes + _native.NETWORK_PAGE_BYTES)  # For the alignment.
-        by_rank = self._store_group.gather(operation, (free, can_grow), timeout)
+        # A rail's heap is there from the start. Another may grow by a page more, for the alignment.
+        may_try = self._stages.is_rail_only or self._has_room(
+            num_bytes + _native.NETWORK_PAGE_BYTES
+        )
+        by_rank = self._store_group.gather(operation, (free, may_try), timeout)
         if common := set.intersection(*(set(theirs) for theirs, _ in by_rank)):
             allocation = allocations[
                 min(common, key=lambda index: (allocations[index].num_bytes, index))
@@ -121,6 +136,8 @@ class NvshmemNetwork:
 
         topology, own = self._stages.topology, allocation.address
         nvl_peers = topology.nodes[topology.places[topology.rank][0]]
+        if self._stages.is_rail_only:
+            return self._map_other_rails(own, nvl_peers)
         addresses = [0] * topology.num_ranks
         for rank in nvl_peers:
             is_own = rank == topology.rank
@@ -172,7 +189,7 @@ class NvshmemNetwork:
             ranks.gather("destroy()", None, seconds)
             is_idle = False
             with suppress(Overdue, RuntimeError):  # The GPU may be stuck, or its context broken.
-                within(seconds, partial(torch.cuda.synchronize, self._stages.device))
+                within(seconds, self._idle_and_unmap)
                 is_idle = True
             # This round also shows that no rank has died while it waited in the first.
             idle = ranks.gather("destroy()", is_idle, seconds + _GRACE_SECONDS)
@@ -180,40 +197,96 @@ class NvshmemNetwork:
             return f"one of its ranks was dead or late, and finalizing would hang ({error})"
         return "" if all(idle) else f"the GPU of its rank {idle.index(False)} was busy or broken"
 
+    def _idle_and_unmap(self) -> None:
+        """With CUDA IPC, a heap must outlive its mappings."""
+        torch.cuda.synchronize(self._stages.device)
+        while self._world.heaps and not self._world.users:  # This may outlast its deadline.
+            _native.unmap_foreign(self._stages.device.index, self._world.heaps.popitem()[1])
+
+    def _check_rails(self, joined: Sequence[int | None], why_kept: str) -> None:
+        """`joined` has each rank's rail in the world that stands."""
+        found = [{joined[rank] for rank in rail} for rail in self._rails]
+        is_same_kind = (None not in joined) == self._stages.is_rail_only
+        if not is_same_kind or max(map(len, found)) > 1 or len(set(joined)) != len(found):
+            raise BackendUnavailable(
+                "these ranks already use NVSHMEM with other rails, or with another "
+                f"DEEP_EP_FAST_RAIL_ONLY. That world cannot end, since {why_kept}."
+            )
+
+    def _map_other_rails(self, own: int, nvl_peers: Sequence[int]) -> list[int]:
+        """Only at start-up. NVSHMEM maps no heap outside its world, so CUDA IPC does."""
+        stages, world, device = self._stages, self._world, self._stages.device.index
+
+        def export() -> tuple[str, str, int]:
+            try:
+                handle, offset = _native.export_foreign(device, own)
+            except _native.CudaError as error:
+                raise BackendUnavailable(
+                    f"{error}. DEEP_EP_FAST_RAIL_ONLY needs NVSHMEM_DISABLE_CUDA_VMM=1, its "
+                    "default, from the first time that this process starts NVSHMEM."
+                ) from None
+            return f"{world.rail}/{world.pe}", handle.hex(), offset
+
+        heaps = stages.stage("sharing NVSHMEM's heap", export)
+        addresses = [own * (rank == stages.topology.rank) for rank in range(len(heaps))]
+
+        def map_heaps() -> None:
+            for rank in set(nvl_peers) - {stages.topology.rank}:
+                name, handle, offset = heaps[rank]
+                if name not in world.heaps:
+                    world.heaps[name] = peers.mapped(
+                        _native.map_foreign, device, bytes.fromhex(handle), timeout=stages.timeout
+                    )
+                addresses[rank] = world.heaps[name] + offset
+
+        stages.stage("mapping the peers' memory", map_heaps)
+        return addresses
+
     def _compile(self) -> None:
         self._cubins = build.cubins_for(self._stages.architecture, self._stages.topology.num_ranks)
 
     def _start_world(self, is_one_host: bool, host_names: Sequence[str]) -> None:
         global _world
         stages, rank, size = self._stages, self._store_group.rank, len(self._store_group.members)
+        (rail,) = (rail for rail in self._rails if rank in rail)
+        pe, heap_bytes = rail.index(rank), 0  # A heap that can grow starts empty.
+        if stages.is_rail_only:
+            region_bytes = RdmaGeometry(stages.topology).region_bytes
+            heap_bytes = _GROUPS_ON_RAILS * (region_bytes + 2 * _native.NETWORK_PAGE_BYTES)
         # Without a network, NVSHMEM signals with atomics on the peers' memory.
         can_map = stages.stage("checking the links", lambda: is_one_host and stages.has_atomics())
 
         def check() -> dict[str, str]:
-            environment.check_hosts(host_names)
-            if not self._has_room(0):
+            environment.check_hosts([host_names[other] for other in rail])
+            if not self._has_room(heap_bytes):
                 raise BackendUnavailable(
-                    f"NVSHMEM's heap needs {_HEAP_GRAIN_BYTES >> 20} MiB of free GPU memory to "
-                    "start. Build the Buffer before the model and its caches fill the GPU."
+                    f"NVSHMEM's heap needs {(heap_bytes + _HEAP_GRAIN_BYTES) >> 20} MiB of free "
+                    "GPU memory to start. Build the Buffer before the model and its caches fill "
+                    "the GPU."
                 )
-            return environment.defaults(is_one_host, all(can_map))
+            chosen = environment.defaults(is_one_host, all(can_map))
+            return chosen | environment.for_rails(heap_bytes) if stages.is_rail_only else chosen
 
         variables = stages.stage("checking NVSHMEM's settings", check)[rank]
 
         def make_id() -> tuple[str, str] | None:
-            return (uuid.uuid4().hex, library().new_id().hex()) if rank == 0 else None
+            return (uuid.uuid4().hex, library().new_id().hex()) if pe == 0 else None
 
         def join() -> bool:
             # One rank's failure leaves the others waiting in NVSHMEM. They give up before the
             # stage does, and without an error of their own, so that all report that failure.
             with suppress(Overdue):
-                self._within(seconds, partial(library().join, bytes.fromhex(unique_id), rank, size))
+                self._within(seconds, partial(library().join, unique_id, pe, len(rail)))
                 return True
             return False
 
         with environment.applied(variables):
-            name, unique_id = stages.stage("making NVSHMEM's id", make_id, 0, environment.ADVICE)[0]
-            _world, seconds = _World(name, rank, size), stages.timeout + _GRACE_SECONDS
+            ids = stages.stage("making NVSHMEM's id", make_id, 0, environment.ADVICE)
+            name, unique_id = ids[self._rails[0][0]][0], bytes.fromhex(ids[rail[0]][1])
+            _world = _World(
+                name, pe, size, self._rails.index(rail) if stages.is_rail_only else None
+            )
+            seconds = stages.timeout + _GRACE_SECONDS
             joined = stages.stage("starting NVSHMEM", join, seconds + _GRACE_SECONDS)
         if not all(joined):
             raise BackendUnavailable(
@@ -253,6 +326,12 @@ class NvshmemNetwork:
                 raise PeerTimeout(f"{operation}: NVSHMEM's allocation does not end.") from None
             by_rank = self._store_group.gather(operation, address != 0, timeout)
             short = [rank for rank, has_memory in enumerate(by_rank) if not has_memory]
+        if short and self._stages.is_rail_only:
+            raise CapacityError(
+                f"{operation}: NVSHMEM's heap has no room for {num_bytes:,} more bytes on "
+                f"{validation.name_ranks(short)}, and cannot grow under DEEP_EP_FAST_RAIL_ONLY. "
+                "Raise NVSHMEM_SYMMETRIC_SIZE to that much for each group."
+            )
         if short:
             raise CapacityError(
                 f"{operation}: there is no GPU memory for {num_bytes:,} more bytes of NVSHMEM's "
@@ -263,7 +342,7 @@ class NvshmemNetwork:
         return _world.allocations[-1]
 
 
-def _describe_process() -> tuple[str, str, tuple[str, int, int, str] | None]:
+def _describe_process() -> tuple[str, str, tuple[str, int, int, str, int | None] | None]:
     """This process's host, by identity and by name, and any world that it has joined."""
     if _world is None and library().has_started():
         raise BackendUnavailable(
@@ -275,5 +354,7 @@ def _describe_process() -> tuple[str, str, tuple[str, int, int, str] | None]:
         raise BackendUnavailable(
             "NVSHMEM has failed in this process before, and cannot start again."
         )
-    world = None if _world is None else (_world.name, _world.size, _world.pe, _world.why_kept)
+    world = None
+    if _world is not None:
+        world = _world.name, _world.size, _world.pe, _world.why_kept, _world.rail
     return host_identity(), socket.gethostname(), world

@@ -51,7 +51,8 @@ class LoneRank:
         self.free, self._num_ranks = -(-geometry.region_bytes // 1024) * 1024, num_ranks
         index, base = self.heap.device.index, self.heap.data_ptr()
         endpoint = _native.Endpoint(index, 0, num_ranks, 0, _native.Arena(index, 0))
-        endpoint.adopt_regions([base] + [0] * len(ranks), geometry.topology_table((0, *ranks)), 0)
+        table = geometry.topology_table((0, *ranks))
+        endpoint.adopt_regions([base] + [0] * len(ranks), table, 0, False)
         cubins = build.cubins_for(stages.architecture_of(self.heap.device), num_ranks)
         kernels, modules = load_kernels(endpoint, cubins, compiler.Variant.between_nodes(num_ranks))
         endpoint.set_kernels(kernels)

@@ -1,7 +1,8 @@
 """deep_ep_fast with a test transport in NVSHMEM's place: a module that conformance can load.
 
 Puts read their source late, and land late and out of order. Links are counted, and can be cut.
-With LATE_NETWORK_FAULT, the kernels are compiled with one of `FAULTS` planted in them.
+With LATE_NETWORK_FAULT, the kernels are compiled with one of `FAULTS` planted in them. With
+LATE_NETWORK_RAILS, the links between ranks of different local indices are cut from the start.
 """
 
 import os
@@ -75,6 +76,8 @@ class LateNetwork:
         words = words_at(links[self._store_group.rank], self._size * _LINK_WORDS, device)
         self._links = words.view(self._size, _LINK_WORDS).zero_()
         torch.cuda.synchronize()
+        for target in self.off_rail() if "LATE_NETWORK_RAILS" in os.environ else ():
+            self.set_cut(target, True)
 
     def load(self, endpoint):
         return load_kernels(endpoint, self._cubins, compiler.Variant.between_nodes(self._size))[0]
@@ -97,6 +100,10 @@ class LateNetwork:
     def counts(self):
         """Of each link from this rank."""
         return dict(zip(COUNTERS, self._links[:, : len(COUNTERS)].T.tolist(), strict=True))
+
+    def off_rail(self):
+        places, rank = self._stages.topology.places, self._store_group.rank
+        return [other for other in range(self._size) if places[other][1] != places[rank][1]]
 
     def set_cut(self, target, is_cut):
         self._links[target, 0] = int(is_cut)

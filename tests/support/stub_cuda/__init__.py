@@ -216,7 +216,7 @@ def install():
         device=lambda _: nullcontext(),
         get_device_properties=lambda _: properties,
         get_device_capability=lambda _: (9, 0),
-        mem_get_info=lambda _: (80 << 30, 80 << 30),
+        mem_get_info=lambda *_: (80 << 30, 80 << 30),
         current_stream=lambda *_: Stream(stream_id=gpu.stream),
         Stream=Stream,
         Event=Event,

@@ -175,6 +175,13 @@ int cuMemcpyDtoDAsync_v2(void* to, void* from, size_t bytes, void* stream) {
   return std::memcpy(to, from, bytes), log("copy", stream);
 }
 
+int cuMemGetAddressRange_v2(u64* base, size_t* bytes, u64 address) {
+  const std::lock_guard lock(mutex);
+  for (const auto& [start, memory] : memories) {
+    if (address - start < memory.bytes) return *base = start, *bytes = memory.bytes, 0;
+  }
+  return 1;
+}
 int cuIpcGetMemHandle(Memory* handle, u64 address) {
   const std::lock_guard lock(mutex);
   return *handle = memories.at(address), 0;
