@@ -8,12 +8,12 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: setup demo test bench lint format
 
-setup: .venv/installed
+setup: .venv/installed .venv/engines
 
 demo: .venv/installed
 	$(BIN)/deep-ep-fast demo $(ARGS)
 
-test: .venv/installed
+test: .venv/installed .venv/engines
 	$(BIN)/pytest $(ARGS)
 
 bench: .venv/installed
@@ -38,4 +38,9 @@ format: .venv/installed
 	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --no-deps \
 		$(foreach name,torchtitan torch_remat spmd_types,"$(name); python_version >= '3.11'")
 	$(BIN)/deep-ep-fast --help >/dev/null
+	touch $@
+
+# A few Python modules of vLLM and SGLang, and none of their dependencies.
+.venv/engines: constraints.txt tests/support/engines/wheels.py | .venv/installed
+	$(BIN)/python tests/support/engines/wheels.py
 	touch $@
