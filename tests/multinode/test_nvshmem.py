@@ -161,6 +161,7 @@ def test_nccls_network_settings_are_carried_over(machine, variables, chosen):
         (["mlx5_0"], {"NVSHMEM_DISABLE_P2P": "true"}, "NVSHMEM_DISABLE_P2P is set"),
         (["mlx5_0"], {"NVSHMEM_BOOTSTRAP_UID_SOCK_IFNAME": "nowhere0"}, "the interfaces are lo"),
         (["mlx5_0"], {"NCCL_SOCKET_IFNAME": "=l"}, "no interface with an IP address"),
+        (["mlx5_0"], {"NVSHMEM_HEAP_KIND": "sysmem"}, "the heap must be on the GPU"),
         (["efa_0"], {"NVSHMEM_DISABLE_GDRCOPY": "1"}, "needs GDRCopy"),
     ],
 )

@@ -216,7 +216,12 @@ def start_a_world_for_each_rail(rank: Rank) -> None:
         return network.NvshmemNetwork(stages)
 
     nodes = (0, 1, 4), (2, 3, 5)
-    with nvshmem_with_a_heap(rank) as nvshmem, mock.patch.object(_native, "unmap_foreign") as unmap:
+    has_mps = mock.patch.object(environment, "_finds_mps")
+    with (
+        nvshmem_with_a_heap(rank) as nvshmem,
+        has_mps,
+        mock.patch.object(_native, "unmap_foreign") as unmap,
+    ):
         groups = [start(nodes), start(nodes[::-1])]
         pe = "AB".index(NODES[rank.index])
         nvshmem.join.assert_called_once_with(bytes([[0, 1, 0, 1, 4, 4][rank.index]]), pe, 2)
@@ -285,3 +290,12 @@ def run_over_nvshmem(rank: Rank) -> None:
 def test_over_nvshmem_with_a_world_for_each_rail(shared_gpu):
     with RankPool(6, "cuda") as pool:
         pool.run(run_over_nvshmem, timeout=300)
+
+
+def test_the_users_heap_size_counts_and_a_shared_gpu_needs_mps(monkeypatch):
+    for given, wanted in [("", 5), ("1.5G", 3 << 29), ("64m", 64 << 20), ("1000", 1000)]:
+        monkeypatch.setenv("NVSHMEM_SYMMETRIC_SIZE", given)
+        assert environment.fixed_heap_bytes(5) == wanted
+    monkeypatch.setenv("PATH", "")
+    with pytest.raises(ep.BackendUnavailable, match="need MPS"):
+        environment.for_rails(5, shares_gpu=True)

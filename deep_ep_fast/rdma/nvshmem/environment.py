@@ -2,7 +2,9 @@
 
 import ctypes
 import os
+import re
 import socket
+import subprocess
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -20,6 +22,7 @@ ADVICE = (
 
 _INTERFACE = "NVSHMEM_BOOTSTRAP_UID_SOCK_IFNAME"
 _TRANSPORT = "NVSHMEM_REMOTE_TRANSPORT"
+_HEAP_SIZE, _MPS_CONTROL = "NVSHMEM_SYMMETRIC_SIZE", "nvidia-cuda-mps-control"
 _FROM_NCCL = {
     "NCCL_SOCKET_IFNAME": _INTERFACE,
     "NCCL_IB_GID_INDEX": "NVSHMEM_IB_GID_INDEX",
@@ -60,13 +63,25 @@ def defaults(is_one_host: bool, all_can_map: bool) -> dict[str, str]:
     return chosen
 
 
-def for_rails(heap_bytes: int) -> dict[str, str]:
+def fixed_heap_bytes(default: int) -> int:
+    """What NVSHMEM takes at its start if the heap cannot grow."""
+    if not (given := re.match(r"([\d.]+)([kmgt]?)", os.environ.get(_HEAP_SIZE, "").lower())):
+        return default
+    return int(float(given[1]) * (1 << 10 * " kmgt".index(given[2] or " ")))
+
+
+def for_rails(heap_bytes: int, shares_gpu: bool) -> dict[str, str]:
     """More defaults, for a world of one rail."""
+    if shares_gpu and not _finds_mps():
+        raise BackendUnavailable(
+            f"under DEEP_EP_FAST_RAIL_ONLY, ranks that share a GPU need MPS, and {_MPS_CONTROL} on "
+            "the PATH. NVSHMEM could otherwise end the process."
+        )
     chosen = {
         # A node's ranks are then in different worlds, and map each other's heaps with CUDA IPC.
         # That takes a heap from cudaMalloc, which cannot grow.
         "NVSHMEM_DISABLE_CUDA_VMM": "1",
-        "NVSHMEM_SYMMETRIC_SIZE": str(heap_bytes),
+        _HEAP_SIZE: str(heap_bytes),
         # Otherwise ranks that share a GPU meet in a file that has the same name in every world.
         "NVSHMEM_IGNORE_CUDA_MPS_ACTIVE_THREAD_PERCENTAGE": "1",
     }
@@ -96,6 +111,12 @@ def applied(variables: Mapping[str, str]) -> Iterator[None]:
             os.environ.pop(name, None)
 
 
+def _finds_mps() -> bool:
+    """As NVSHMEM looks for it."""
+    ask = f"echo get_server_list | {_MPS_CONTROL}"
+    return subprocess.run(ask, shell=True, capture_output=True).stdout[:1].isdigit()
+
+
 def _driver_of(card: Path) -> str:
     """Its kernel driver. Where sysfs does not show that, a name such as efa_0 still tells."""
     link = card / "device" / "driver"
@@ -119,6 +140,8 @@ def _check(variables: Mapping[str, str], has_cards: bool, all_can_map: bool) -> 
 
     if is_on("NVSHMEM_DISABLE_P2P"):
         raise BackendUnavailable("NVSHMEM_DISABLE_P2P is set, but the ranks of a node need it off.")
+    if variables.get("NVSHMEM_HEAP_KIND", "").upper() == "SYSMEM":  # It starts on no whole page.
+        raise BackendUnavailable("NVSHMEM_HEAP_KIND is SYSMEM, but the heap must be on the GPU.")
     if not library().finds_an_interface(variables):
         interfaces = ", ".join(name for _, name in socket.if_nameindex())
         raise BackendUnavailable(

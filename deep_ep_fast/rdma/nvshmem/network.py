@@ -252,7 +252,8 @@ class NvshmemNetwork:
         pe, heap_bytes = rail.index(rank), 0  # A heap that can grow starts empty.
         if stages.is_rail_only:
             region_bytes = RdmaGeometry(stages.topology).region_bytes
-            heap_bytes = _GROUPS_ON_RAILS * (region_bytes + 2 * _native.NETWORK_PAGE_BYTES)
+            wanted = _GROUPS_ON_RAILS * (region_bytes + 2 * _native.NETWORK_PAGE_BYTES)
+            heap_bytes = environment.fixed_heap_bytes(wanted)
         # Without a network, NVSHMEM signals with atomics on the peers' memory.
         can_map = stages.stage("checking the links", lambda: is_one_host and stages.has_atomics())
 
@@ -265,7 +266,10 @@ class NvshmemNetwork:
                     "the GPU."
                 )
             chosen = environment.defaults(is_one_host, all(can_map))
-            return chosen | environment.for_rails(heap_bytes) if stages.is_rail_only else chosen
+            if stages.is_rail_only:
+                shares_gpu = len({stages.gpus[other] for other in rail}) < len(rail)
+                chosen |= environment.for_rails(heap_bytes, shares_gpu)
+            return chosen
 
         variables = stages.stage("checking NVSHMEM's settings", check)[rank]
 
@@ -330,7 +334,8 @@ class NvshmemNetwork:
             raise CapacityError(
                 f"{operation}: NVSHMEM's heap has no room for {num_bytes:,} more bytes on "
                 f"{validation.name_ranks(short)}, and cannot grow under DEEP_EP_FAST_RAIL_ONLY. "
-                "Raise NVSHMEM_SYMMETRIC_SIZE to that much for each group."
+                "Raise NVSHMEM_SYMMETRIC_SIZE to that much for each group, before this process "
+                "first starts NVSHMEM."
             )
         if short:
             raise CapacityError(
