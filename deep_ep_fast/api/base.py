@@ -41,6 +41,9 @@ class Options(NamedTuple):
 class BufferBase:
     """What all buffers offer beside their calls: their settings, statistics and lifetime."""
 
+    # Whether its latest call by expert ids can go on without a rank. A call that fails before that
+    # is known tells the same ranks as the one before it.
+    _is_decoding = False
     _ARGUMENT_NAMES: Mapping[str, str] = {}  # For errors, where they are not `ElasticBuffer`'s.
     _joined: Session | None
     _backend: str  # `Operation` updates it.

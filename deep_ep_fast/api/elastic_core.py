@@ -105,7 +105,7 @@ class ElasticCore(BufferBase):
         routes, max_tokens, syncs = None, 0, operation.syncs
         if handle is None:
             num_tokens = length(first)
-            max_tokens = self._max_tokens(operation, token_limit, num_tokens)
+            max_tokens = self._max_tokens(token_limit, num_tokens, syncs, topk_idx)
             # With a host sync M sizes nothing, so it may change from call to call.
             way: object = -1 if syncs else max_tokens, self.allow_hybrid_mode
         else:
@@ -145,16 +145,15 @@ class ElasticCore(BufferBase):
         arguments.check_handle(handle, EPHandle, _MAKER)
         routes, num_sms = handle._routes, num_sms or handle._asked_sms
         name = self._sums(routes, defers_biases)
+        if self._policy.masks and (form := routes.layout.form) is not None:
+            is_decoded = not defers_biases and (name != Sums.UNROUNDED or self.num_rdma_ranks == 1)
+            self._note_sizes(form.max_tokens * is_decoded, form.topk)
         tensors = kinds(routes.num_rows, x, topk_weights)
         bias_kinds = biases and kinds(routes.num_tokens, *biases)
         key = tensors, bias_kinds, routes.layout, name, num_sms, self.prefer_overlap_with_compute
         read = () if defers_biases else biases
         if checks := operation.checks_for(key, 0, (x, topk_weights, *read)):
             form, num_rows = self._form_of(routes), routes.num_rows
-            # Only the decode protocol can go on without a rank.
-            is_decoded = name != Sums.UNROUNDED or self.num_rdma_ranks == 1
-            is_small = form.is_fixed and 0 < form.max_tokens <= MAX_DECODE_TOKENS
-            operation.may_mask = is_small and is_decoded and not defers_biases
             checks.combined(x, num_rows, biases, routes.num_tokens)
             slots = () if form.is_expanded else (form.topk,)
             checks.weights(topk_weights, (num_rows, *slots))
@@ -165,10 +164,14 @@ class ElasticCore(BufferBase):
         """The SMs of a call without `num_sms`, unless it is small. No argument has an effect."""
         return _OVERLAPPING_SMS if self.prefer_overlap_with_compute else _EXCLUSIVE_SMS
 
-    def _max_tokens(self, operation: Operation, given: object, num_tokens: int) -> int:
-        limit, syncs = self.num_max_tokens_per_rank if given is None else given, operation.syncs
+    def _note_sizes(self, max_tokens: int, topk: int) -> None:
+        """Under `on_timeout="mask"`, of the current call. M is 0 if it cannot be decoded."""
+
+    def _max_tokens(self, given: object, num_tokens: int, syncs: bool, ids: Any) -> int:
+        limit = self.num_max_tokens_per_rank if given is None else given
         limit = whole_number(_TOKEN_LIMIT, limit, 0, MAX_TOKENS)
-        operation.may_mask = not syncs and 0 < limit <= MAX_DECODE_TOKENS
+        if self._policy.masks and isinstance(ids, Tensor) and ids.dim() == 2:
+            self._note_sizes(0 if syncs else limit, ids.shape[1])
         if limit == 0 and syncs:
             return num_tokens
         if num_tokens > limit:
@@ -232,7 +235,6 @@ class ElasticCore(BufferBase):
         style: RowStyle,
     ) -> None:
         asked = whole_number("num_sms", asked_sms or 0, 0)
-        operation.may_mask &= 0 < elastic.topk <= MAX_DECODE_TOPK
         signature, form = arguments.describe(name, checked, elastic.num_experts)
         operation.prepare(
             signature._replace(topk=elastic.topk, max_tokens=elastic.max_tokens),
@@ -301,6 +303,10 @@ class V2Buffer(ElasticCore, Masks):
 
         self.group = group
         self._join(group, options._replace(default_timeout=default_timeout), read_sizes)
+
+    def _note_sizes(self, max_tokens: int, topk: int) -> None:
+        """Only the decode protocol can go on without a rank."""
+        self._is_decoding = 0 < max_tokens <= MAX_DECODE_TOKENS and 0 < topk <= MAX_DECODE_TOPK
 
     def _barrier(self, operation: Operation) -> None:
         fast = self._session.fast_for(self._policy)

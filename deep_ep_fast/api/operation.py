@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from deep_ep_reference import (
+    BARRIER,
     CACHED_ELASTIC_DISPATCH,
     ArgumentError,
     BackendUnavailable,
@@ -72,7 +73,6 @@ class Operation:
     stream: StreamId | None = None  # The one that the call runs on.
     hook: Hook | None = None
     prepared: Any = None  # A `Prepared`, once the checks have passed.
-    may_mask = False  # Whether it is a call by expert ids that can go on without a rank.
     _caller_stream: StreamId | None = None
     _on_comm: OnCommStream | None = None
     _callers_device: int | None = None  # If it is not the call's.
@@ -197,8 +197,7 @@ class Operation:
         """After the checks. `settings` are those of `Call`."""
         policy, known = self._policy, self._session.prepared
         signature = signature._replace(backend=policy.label(self._backend.name))
-        masks = policy.masks and (self._is_low_latency or self.may_mask)
-        call = Call(signature, policy.timeout, self.syncs, masks=masks, **settings)
+        call = Call(signature, policy.timeout, self.syncs, masks=self._masks(), **settings)
         is_fixed = form.elastic is not None and form.elastic.is_fixed
         takes_slot = self._is_low_latency or (is_fixed and self.name != CACHED_ELASTIC_DISPATCH)
         self.prepared = Prepared(call, form._replace(overlaps=self._overlaps), takes_slot)
@@ -301,8 +300,12 @@ class Operation:
         """The hosts wait for a low-latency call that is refused, so it need not fail the buffer."""
         policy, is_low_latency = self._policy, self._is_low_latency
         signature = Signature(self.name or "", label)
-        masks = policy.masks and (is_low_latency or self.may_mask)
-        return Call(signature, policy.timeout, self.syncs or is_low_latency, masks=masks)
+        return Call(signature, policy.timeout, self.syncs or is_low_latency, masks=self._masks())
+
+    def _masks(self) -> bool:
+        needs_all = self.syncs or self.name in (BARRIER, CACHED_ELASTIC_DISPATCH)
+        is_decoded = self._is_low_latency or (self._buffer._is_decoding and not needs_all)
+        return self._policy.masks and is_decoded
 
     def _choose_backend(self, device: torch.device) -> None:
         fast = self._session.fast_for(self._policy)

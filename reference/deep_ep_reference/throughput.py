@@ -13,6 +13,11 @@ from .interface import Call, Dispatched, Layout, Payload, Routing
 from .plan import Plan
 from .tensors import RowType, as_bytes, by_last_slot, empty_like_rows, look_up, ordered_sum
 
+# A dispatch that has left a rank out has 1 + its own rank in these bits of the plan id. The ranks
+# may then differ on the routes, so only a call that heeds masks ignores them.
+_PARTIAL_PLAN_BIT = 51
+_PARTIAL_PLAN_BITS = 1023 << _PARTIAL_PLAN_BIT
+
 
 class Returned(NamedTuple):
     """The rows that have come back to this rank's tokens, as the *terms* of their sums.
@@ -105,7 +110,8 @@ class ThroughputCalls(Exchange):
         self._exchange_headers(call, error=error)
 
         send_index = (in_rank.cumsum(0) - 1).int().masked_fill(~in_rank, -1)
-        plan_id = sent_counts.new_tensor([self._new_plan_id(call)], dtype=torch.int64)
+        partial = (1 + rank) * bool(call.masks and self._masked) << _PARTIAL_PLAN_BIT
+        plan_id = sent_counts.new_tensor([self._new_plan_id(call) ^ partial], dtype=torch.int64)
         plan = Plan(self._topology, fixed_rows or num_rows, send_index, rank_prefix, plan_id)
         return Dispatched(plan, counts, self.scatter(call._replace(syncs=False), plan, payload))
 
@@ -198,7 +204,7 @@ class ThroughputCalls(Exchange):
     ) -> None:
         """Takes allocated tensors, so that a rank that runs out of memory can tell its peers."""
         targets = [field for field in incoming if field is not None]
-        self._exchange_headers(call, plan_id=int(plan.stamp))
+        self._exchange_headers(call, plan_id=int(plan.stamp) & ~(_PARTIAL_PLAN_BITS * call.masks))
         self._move(call, list(zip(outgoing, targets, strict=True)), sent, received)
         self._count(call, sent, sum(RowType.of(field).num_bytes for field in targets))
 

@@ -83,7 +83,7 @@ def validate(headers: Mapping[int, Header]) -> EPError | None:
             return RankMismatch(
                 f"{operation}: rank {lowest} and rank {rank} passed handles of different "
                 "dispatches. All ranks must pass the handle that one and the same dispatch gave "
-                "them."
+                "them. If it went on without a rank, so must this call."
             )
     return None
 

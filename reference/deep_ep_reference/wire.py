@@ -85,7 +85,7 @@ def all_to_all_through_store(
         prefix = f"{group.name}/rows/{group.round}/{field}"
         for peer, part in enumerate(as_bytes(rows).cpu().split(sent)):
             leaving |= _pieces(f"{prefix}/{group.rank}/{peer}", part)
-        for peer, part in enumerate(as_bytes(into).split(received)):
+        for peer, part in enumerate(as_bytes(into)[: sum(received)].split(received)):
             arriving |= _pieces(f"{prefix}/{peer}/{group.rank}", part)
 
     def take(key: str) -> bytearray:

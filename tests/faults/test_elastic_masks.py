@@ -79,16 +79,60 @@ def test_a_timeout_masks_the_silent_rank(anywhere, silent_from):
     assert_is_without(step(buffer, batch), batch, [])
 
 
+@pytest.mark.parametrize("said", ["x has 9 tokens", "handle must be"])
 @on_ranks(3)
-def test_a_mistake_is_named_without_the_masked_rank(anywhere):
-    buffer, batch = masking_buffer(anywhere), Batch(anywhere, 5, 256)
+def test_a_mistake_is_named_without_the_masked_rank(anywhere, said):
+    buffer, batch, errs = masking_buffer(anywhere), Batch(anywhere, 5, 256), anywhere.index == 2
     step(buffer, batch)
     buffer.check()
     if anywhere.index != 0:
         buffer.low_latency_update_mask_buffer(0, True)
-        with raises_promptly(ep.CapacityError, "on rank 2", "x has 9 tokens"):
-            send(buffer, Batch(anywhere, 9, 256) if anywhere.index == 2 else batch)
+        with raises_promptly(ep.CapacityError if "9" in said else ep.ArgumentError, "rank 2", said):
+            sent = Batch(anywhere, 9, 256) if errs and "9" in said else batch
+            rows, _, _, handle, _ = send(buffer, sent)
+            buffer.combine(rows, None if errs else handle)
             buffer.check()
+
+
+@on_ranks(2)
+def test_so_is_one_in_a_call_with_too_many_slots_to_mask(anywhere):
+    buffer, batch = masking_buffer(anywhere), Batch(anywhere, 5, 256, experts=40, topk=40)
+    step(buffer, Batch(anywhere, 5, 256))
+    batch.weights = batch.weights[:, anywhere.index :]
+    with raises_promptly(ep.ArgumentError, "rank 1", "topk_weights must have the shape"):
+        send(buffer, batch)
+        buffer.check()
+
+
+@on_ranks(3)
+def test_a_call_that_needs_all_ranks_refuses_routes_that_lack_one(anywhere):
+    batch = Batch(anywhere, 5, 256, topk=4)
+    step(masking_buffer(anywhere), batch)
+    buffer = masking_buffer(anywhere, timeout=SHORT)
+    if anywhere.index == 2:
+        dist.barrier(anywhere.group)
+    handle = send(buffer, batch)[3]
+    buffer.check()
+    if anywhere.index != 2:
+        dist.barrier(anywhere.group)
+    (patient := masking_buffer(anywhere)).recover()
+    with raises_promptly(ep.RankMismatch, "If it went on without a rank"):
+        patient.dispatch(batch.x, handle=handle)
+        patient.check()
+
+
+@on_ranks(2)
+def test_a_hybrid_buffer_never_masks(anywhere):
+    new(anywhere, "Buffer", on_timeout="mask")
+    buffer = new(anywhere, "HybridEPBuffer", 256, 8, LOCAL, on_timeout="mask", timeout=SHORT)
+    batch, budget = Batch(anywhere, 5, 256), {"num_permuted_tokens": 64, "non_blocking": True}
+    if anywhere.index == 0:
+        with raises_promptly(ep.PeerTimeout, "rank 1"):
+            buffer.dispatch_with_permute(
+                hidden=batch.x, topk_idx=batch.ids, num_of_experts=4, **budget
+            )
+            buffer.check()
+    dist.barrier(anywhere.group)
 
 
 def serve_without_the_last_rank(rank):

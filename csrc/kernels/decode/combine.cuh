@@ -58,7 +58,8 @@ class Combine {
 
   __device__ void describe() const {
     if (warp_id() == kExchangeWarps - 1) {
-      const u64 plan_id = *at<u64>(kIsPadded ? args_.plan.plan_id : local_.routes.plan_id);
+      u64 plan_id = *at<u64>(kIsPadded ? args_.plan.plan_id : local_.routes.plan_id);
+      if (!kIsPadded && args_.call.masks) plan_id &= ~kPartialPlanBits;
       const bool misfits =
           !kIsPadded && !args_.has_too_many_tokens &&
           all_ranks(context_.node).where([&](int peer) { return num_planned_[peer] < 0; }).any();

@@ -209,7 +209,8 @@ class Dispatch {
 
   __device__ void write_rank_prefix() const {
     const u32 rank = context_.node.rank, num_ranks = context_.node.num_ranks;
-    *at<u64>(local_.routes.plan_id) = plan_id();
+    const u64 partial = context_.state.live.size() == num_ranks ? 0 : 1 + rank;
+    *at<u64>(local_.routes.plan_id) = plan_id() | partial << kPartialPlanBit;
     all_ranks(context_.node).for_each([&](int peer) {
 #pragma unroll 4
       for (u32 source = 0, through = 0; source < num_ranks; ++source) {

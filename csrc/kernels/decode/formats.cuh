@@ -11,6 +11,11 @@ struct alignas(8) Route {
   u32 slot, row;
 };
 
+// An ElasticBuffer's dispatch that has left a rank out has 1 + its own rank in these bits of the
+// plan id. The ranks may then differ on the routes, so only a call that heeds masks ignores them.
+constexpr int kPartialPlanBit = 51;
+constexpr u64 kPartialPlanBits = u64{2 * kMaxRanks - 1} << kPartialPlanBit;
+
 // In the receive buffer, a row is followed by its scales.
 __device__ inline u32 scales_offset(u32 row_bytes) { return (row_bytes + 15) / 16 * 16; }
 

@@ -26,8 +26,8 @@ class OverlappedCombine : public Combine<true> {
   __device__ bool has_given_up() const { return has_missed_signal; }
 
   __device__ void send(Worker worker) const {
-    const RowsByRank sources(
-        [&](int peer) { return context_.is_live(peer) ? rows_to_store(peer) : 0; });
+    // The numbers ignore the mask, since a timeout can make two blocks see different masks.
+    const RowsByRank sources([&](int peer) { return rows_to_store(peer); });
     send_when_ready(worker.index, worker.count, sources.total, [&](u32 row) {
       const u32 source = sources.rank_of(row);
       return look_up(source, row - sources.first_row(source));
@@ -62,12 +62,13 @@ class OverlappedCombine : public Combine<true> {
       const u32* signals[kJobsPerLane] = {};  // Null once the row is sent.
 #pragma unroll
       for (u32 i = 0; i < kJobsPerLane; ++i) {
+        bool is_sent = false;
 #pragma unroll 4
         for (int lane = 0; lane < 32 && first < end; ++lane, first += step) {
           const Job job = job_of(first);
-          if (lane == lane_id()) jobs[i] = job, signals[i] = signal_of(0);
+          if (lane == lane_id()) jobs[i] = job, is_sent = context_.is_live(job.source);
         }
-        if (signals[i] != nullptr) signals[i] = signal_of(jobs[i].row);
+        if (is_sent) signals[i] = signal_of(jobs[i].row);
       }
       if (!send_jobs(jobs, signals)) return void(has_missed_signal = true);
     }
