@@ -17,7 +17,16 @@ _LARGEST_NUMBER = 1 << 62
 _PREFIX = "DEEP_EP_FAST_"
 _VARIABLES = (
     *("BACKEND", "TIMEOUT", "STARTUP_TIMEOUT", "ON_TIMEOUT", "RANKS_PER_NODE", "RAIL_ONLY"),
-    *("ARENA_BYTES", "COMBINE", "COPIES", "HANDLES", "CACHE_DIR", "DUMP_DIR", "NVTX"),
+    *(
+        "ARENA_BYTES",
+        "ARENA_FIXED",
+        "COMBINE",
+        "COPIES",
+        "HANDLES",
+        "CACHE_DIR",
+        "DUMP_DIR",
+        "NVTX",
+    ),
 )
 
 
@@ -60,6 +69,10 @@ def rail_only() -> bool:
     return _choice("rail_only", None, ("0", "1")) == "1"
 
 
+def arena_is_fixed() -> bool:
+    return _choice("arena_fixed", None, ("0", "1")) == "1"
+
+
 def arena_bytes() -> int | None:
     return _whole_number("arena_bytes", smallest=0)
 
@@ -94,7 +107,7 @@ def dump_dir() -> Path | None:
 
 def check_variables() -> None:
     """Refuse a bad value at once, and not as a reason why the fast path cannot start."""
-    for read in (rail_only, arena_bytes, combine_pulls, bulk_copies, handles, nvtx):
+    for read in (rail_only, arena_bytes, arena_is_fixed, combine_pulls, bulk_copies, handles, nvtx):
         read()
 
 

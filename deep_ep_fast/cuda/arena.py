@@ -19,6 +19,7 @@ logger = logging.getLogger("deep_ep_fast")
 
 _LARGE_BYTES = 1 << 20  # Torch keeps smaller tensors apart, in pages of their own.
 _BYTES: list[RowShape | None] = [((), (1,), torch.uint8)]
+_PAGE_BYTES, _SMALL_TENSORS = 2 << 20, 8
 _FIRST_PAUSE = 16  # Blocks of `scope`.
 
 PoolId = tuple[int, int]
@@ -64,8 +65,11 @@ class Arena:
     the memory that the warm-up has left there.
     """
 
-    def __init__(self, index: int, max_bytes: int, kind: _native.HandleKind) -> None:
-        self._index, self.max_bytes = index, max_bytes
+    def __init__(
+        self, index: int, max_bytes: int, kind: _native.HandleKind, is_fixed: bool = False
+    ) -> None:
+        """One that `is_fixed` takes all of `max_bytes` when it first grows."""
+        self._index, self.max_bytes, self._is_fixed = index, max_bytes, is_fixed
         self.memory = _native.Arena(index, max_bytes, kind)
         self._results_pool: PoolId | None = None
         self._graph_pools: dict[int, tuple[_native.Graph, PoolId]] = {}
@@ -194,10 +198,18 @@ class Arena:
     def _allocate_or_grow(
         self, num_rows: int, shapes: Sequence[RowShape | None]
     ) -> list[Any] | None:
+        if self._is_fixed and self._untaken_bytes() > 0:
+            # Small tensors first, since torch keeps them in pages of their own.
+            self._allocate(_LARGE_BYTES, _BYTES * _SMALL_TENSORS, OnMiss.CLAIM_OR_REFUSE)
+            if (rest := self._untaken_bytes()) > 0:  # Torch rounds it up to whole pages.
+                self._allocate(rest - _PAGE_BYTES // 2, _BYTES, OnMiss.CLAIM_OR_REFUSE)
         if self.memory.room > 0:
             for shape in filter(None, shapes):
                 self._make_room(num_rows, shape)
         return self._allocate(num_rows, shapes, OnMiss.CLAIM_OR_REFUSE)
+
+    def _untaken_bytes(self) -> int:
+        return (self.max_bytes - self.memory.bytes) // _PAGE_BYTES * _PAGE_BYTES
 
     def _make_room(self, num_rows: int, shape: RowShape) -> None:
         """Let torch cache a slab with room to spare, which it then splits and joins again.

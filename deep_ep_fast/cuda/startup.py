@@ -82,7 +82,7 @@ def _on_one_node(stages: Stages) -> FastBackend:
         if (max_bytes := settings.arena_bytes()) is None:
             total = torch.cuda.get_device_properties(stages.device).total_memory
             max_bytes = total // max(8, 4 * stages.sharers)
-        arena = Arena(stages.device.index, max_bytes, kind)
+        arena = Arena(stages.device.index, max_bytes, kind, settings.arena_is_fixed())
         stages.releases.append(arena.release)
         endpoint = _new_endpoint(stages, arena.memory)
         region = endpoint.allocate_region(geometry.staging_bytes_per_peer(len(stages.gpus)))

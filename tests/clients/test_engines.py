@@ -204,9 +204,20 @@ def allocations_of(worker, other_pools):
     return dict(map(allocation_at, addresses))
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize(
+    ("backend", "is_skewed"), [*((one, one != SGLANG_V2) for one in BACKENDS), (SGLANG_V2, True)]
+)
 @on_ranks(RANKS)
-def test_memory_stays_as_after_start_up_and_all_comes_back(gpu, backend):
+def test_memory_stays_as_after_start_up_and_all_comes_back(gpu, backend, is_skewed):
+    """Skew brings a rank more expanded rows than the profile run did. That takes a fixed arena."""
+    fixed = (
+        {"arena_fixed": 1, "arena_bytes": 400 << 20} if is_skewed and backend == SGLANG_V2 else {}
+    )
+    with variables(**fixed):
+        serve_after_a_profile_run(gpu, backend, is_skewed)
+
+
+def serve_after_a_profile_run(gpu, backend, is_skewed):
     earlier_pools = [*pooled_segments().values()]
     sizes = {"prefill": 512 if backend == SGLANG_V2 else 4096}  # Its decode has room for a prefill.
     worker = start_worker(gpu, backend, graphs=(512 if backend == VLLM_V2 else 128, 8), **sizes)
@@ -218,7 +229,7 @@ def test_memory_stays_as_after_start_up_and_all_comes_back(gpu, backend):
     worker.serve()
     for share in (0.7, 1, 0.1, 0.4, 1, 0.05, 0.95):
         counts = [int(share * most) - other for other in range(RANKS)]
-        worker.step(counts, is_prefill=True, is_skewed=True)
+        worker.step(counts, is_prefill=True, is_skewed=is_skewed)
     now = worker.buffer.stats()["bytes_held"]
     assert now == held, f"{held} has grown to {now}"
 

@@ -228,3 +228,14 @@ def test_memory_is_freed_only_once_the_peers_have_unmapped_it(stub):
     dist.barrier(stub.group)
     buffer.destroy()
     eventually(lambda: gpu.bytes_held() == before)
+
+
+@on_ranks(2)
+def test_a_fixed_arena_takes_its_cap_at_once_and_serves_larger_calls_in_place(stub):
+    with variables(arena_bytes=(64 << 20) + 1, arena_fixed=1):
+        buffer = stub_cuda.Buffer(stub.group)
+    for _ in range(2):
+        settle_arena(buffer, Batch(stub, 300))
+        assert buffer.stats()["bytes_held"]["arena"] == 64 << 20
+        assert is_reachable(buffer, Batch(stub, 900).dispatch(buffer)[0])
+        buffer.release_memory()
