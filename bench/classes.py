@@ -6,7 +6,9 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
+import timing
 from subjects import Figures, Subject
 from workloads import Batch, Workload
 
@@ -33,8 +35,7 @@ def deferred(subject: Subject, workload: Workload, batch: Batch, num_sms: int) -
     buffer, send = _by_ids(subject, "EPBuffer", workload, batch, num_sms)
     rows, _, _, handle, _ = send()
     rows, shared = rows.clone(), torch.empty_like(batch.x)
-    weight = batch.x.new_zeros(workload.shape.hidden, workload.shape.hidden)
-    matmul = partial(torch.mm, batch.x, weight, out=shared)
+    matmul = _shared_expert(workload, shared, num_sms)
     starts = {
         "dispatch": partial(send, **_LATER),
         "combine": partial(buffer.combine, rows, handle, **_LATER),
@@ -54,6 +55,20 @@ def deferred(subject: Subject, workload: Workload, batch: Batch, num_sms: int) -
         hidden = (alone + figures["matmul"] - both) / min(alone, figures["matmul"])
         figures |= {name: alone, f"{name} + matmul": both, f"{name}, % hidden": 100 * hidden}
     return figures
+
+
+def _shared_expert(workload: Workload, out: Tensor, busy_sms: int) -> Callable[[], object]:
+    """Its last matmul. Where ranks share a GPU, cuBLAS would take the SMs of the others' calls."""
+    hidden, _, _, depth = workload.shape
+    rows, weight = out.new_zeros(1, len(out), depth), out.new_zeros(1, hidden, depth)
+    if not out.is_cuda or (share := timing.share_of_sms(out.device)) <= busy_sms:
+        return partial(torch.bmm, rows, weight.mT, out=out[None])
+    import signalling_gemm  # Only torch's builds for CUDA bring Triton.
+
+    counts, signals = torch.full((2, len(out)), len(out), dtype=torch.int32, device=out.device)
+    return partial(
+        signalling_gemm.multiply, rows, weight, counts, out[None], signals, share - busy_sms
+    )
 
 
 def hybrid_buffer(subject: Subject, workload: Workload, num_sms: int) -> Any:

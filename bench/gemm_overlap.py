@@ -23,8 +23,7 @@ def step(subject: Subject, workload: Workload, batch: Batch, num_sms: int) -> Fi
     out = dispatch(use_fp8=False)[0]
     rows = torch.randn(*out.shape[:2], depth, device=device).bfloat16()
     matrices = torch.randn(_LOCAL_EXPERTS, hidden, depth, device=device).bfloat16()
-    sharers = timing.from_all(own := timing.identity_of(device)).count(own)
-    share = torch.cuda.get_device_properties(device).multi_processor_count // sharers
+    share = timing.share_of_sms(device)
     beside, num_signals = torch.cuda.Stream(), len(out) * -(-out.shape[1] // gemm.BLOCK_ROWS)
 
     def run(combines: bool = True, overlaps: bool = False) -> torch.Tensor | None:

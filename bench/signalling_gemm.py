@@ -1,7 +1,5 @@
 """A grouped GEMM that signals each block of rows, as those of the serving engines do."""
 
-from typing import Any
-
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -19,11 +17,11 @@ def multiply(
 
 @triton.jit
 def _multiply(
-    rows: Any,
-    weights: Any,
-    counts: Any,
-    out: Any,
-    signals: Any,
+    rows: tl.tensor,
+    weights: tl.tensor,
+    counts: tl.tensor,
+    out: tl.tensor,
+    signals: tl.tensor,
     experts: tl.constexpr,
     capacity: tl.constexpr,
     depth: tl.constexpr,

@@ -80,6 +80,11 @@ def identity_of(device: torch.device) -> str:
     return str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else ""
 
 
+def share_of_sms(device: torch.device) -> int:
+    sharers = from_all(own := identity_of(device)).count(own)
+    return int(torch.cuda.get_device_properties(device).multi_processor_count) // sharers
+
+
 def _start_together() -> None:
     if torch.cuda.is_available():
         torch.cuda.synchronize()

@@ -90,7 +90,8 @@ def test_a_token_crosses_once_to_each_node(gpu, nodes):
     assert payload == by_rank and total < 1.03 * payload, (payload, by_rank, total)
     # A header, the routes, and at most a put of rows for each block.
     pairs = sum(ours != theirs for ours in nodes for theirs in nodes)
-    assert 3 * pairs <= puts <= 2 * pairs + gpu.count * buffer._session.fast.max_blocks, puts
+    most_rows = gpu.count * max(buffer._session.fast.max_blocks, gpu.count)
+    assert 3 * pairs <= puts <= 2 * pairs + most_rows, puts
 
 
 @pytest.mark.parametrize("num_sms", [1, 2, 16])

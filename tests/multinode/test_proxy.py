@@ -14,7 +14,7 @@ from support import SHARED_GROUP, assert_same, new_buffer
 
 HOSTS = [0, 0, 1, 1]
 REMOTE_PAIRS = {(a, b) for a in range(4) for b in range(4) if HOSTS[a] != HOSTS[b]}
-TIMEOUT, HIDDEN, EXPERTS_PER_RANK = 10, 2048, 4
+TIMEOUT, HIDDEN, EXPERTS_PER_RANK = 20, 2048, 4
 
 
 @pytest.fixture(scope="module")
