@@ -201,7 +201,7 @@ def test_what_cannot_be_captured_says_what_to_do(gpu):  # sglang#5014
     settle_arena(buffer, batch)
     routing = batch.routing(buffer)
     with torch.cuda.graph(torch.cuda.CUDAGraph()):
-        with raises_promptly(ep.ArgumentError, "Pass num_worst_tokens"):
+        with raises_promptly(ep.ArgumentError, "to a Buffer num_worst_tokens"):
             buffer.dispatch(**routing)
         with raises_promptly(ep.BackendUnavailable, "--enforce-eager"):
             reference.dispatch(**routing, num_worst_tokens=8)

@@ -3,8 +3,8 @@
 import ctypes
 import os
 import re
+import shutil
 import socket
-import subprocess
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -112,9 +112,9 @@ def applied(variables: Mapping[str, str]) -> Iterator[None]:
 
 
 def _finds_mps() -> bool:
-    """As NVSHMEM looks for it."""
-    ask = f"echo get_server_list | {_MPS_CONTROL}"
-    return subprocess.run(ask, shell=True, capture_output=True).stdout[:1].isdigit()
+    """NVSHMEM asks its daemon, through that program."""
+    pipes = Path(os.environ.get("CUDA_MPS_PIPE_DIRECTORY", "/tmp/nvidia-mps"))
+    return (pipes / "control").exists() and shutil.which(_MPS_CONTROL) is not None
 
 
 def _driver_of(card: Path) -> str:

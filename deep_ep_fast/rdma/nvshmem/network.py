@@ -254,6 +254,7 @@ class NvshmemNetwork:
             region_bytes = RdmaGeometry(stages.topology).region_bytes
             wanted = _GROUPS_ON_RAILS * (region_bytes + 2 * _native.NETWORK_PAGE_BYTES)
             heap_bytes = environment.fixed_heap_bytes(wanted)
+        shares_gpu = len(set(stages.gpus)) < size
         # Without a network, NVSHMEM signals with atomics on the peers' memory.
         can_map = stages.stage("checking the links", lambda: is_one_host and stages.has_atomics())
 
@@ -267,7 +268,6 @@ class NvshmemNetwork:
                 )
             chosen = environment.defaults(is_one_host, all(can_map))
             if stages.is_rail_only:
-                shares_gpu = len({stages.gpus[other] for other in rail}) < len(rail)
                 chosen |= environment.for_rails(heap_bytes, shares_gpu)
             return chosen
 
@@ -276,7 +276,9 @@ class NvshmemNetwork:
         def make_id() -> tuple[str, str] | None:
             return (uuid.uuid4().hex, library().new_id().hex()) if pe == 0 else None
 
-        def join() -> bool:
+        def join(turn: Sequence[int]) -> bool:
+            if turn != rail:
+                return True
             # One rank's failure leaves the others waiting in NVSHMEM. They give up before the
             # stage does, and without an error of their own, so that all report that failure.
             with suppress(Overdue):
@@ -291,11 +293,13 @@ class NvshmemNetwork:
                 name, pe, size, self._rails.index(rail) if stages.is_rail_only else None
             )
             seconds = stages.timeout + _GRACE_SECONDS
-            joined = stages.stage("starting NVSHMEM", join, seconds + _GRACE_SECONDS)
-        if not all(joined):
-            raise BackendUnavailable(
-                f"starting NVSHMEM does not end on rank {joined.index(False)}. {environment.ADVICE}"
-            )
+            # Worlds on one GPU each ask the MPS daemon, which can fail one of two queries at once.
+            for turn in self._rails if shares_gpu else [rail]:
+                step = partial(join, turn)
+                joined = stages.stage("starting NVSHMEM", step, seconds + _GRACE_SECONDS)
+                if not all(joined):
+                    late = f"starting NVSHMEM does not end on rank {joined.index(False)}."
+                    raise BackendUnavailable(f"{late} {environment.ADVICE}")
         _world.is_usable = True
 
     def _within(self, seconds: float, function: Callable[[], _Result]) -> _Result:

@@ -51,7 +51,12 @@ class Cluster:
 @contextmanager
 def cluster(folder, hosts, device="cuda"):
     address = str(folder / "card")
+    # Each host asks the MPS daemon for its server and that one's share. The daemon can fail one of
+    # two queries at once, and NVSHMEM hangs if the hosts' answers differ.
+    (control := folder / "nvidia-cuda-mps-control").write_text("#!/bin/sh\necho 1\n")
+    control.chmod(0o755)
     environment = {
+        "PATH": f"{folder}{os.pathsep}{os.environ['PATH']}",
         "LD_PRELOAD": f"{compile_plugin(folder)} {os.environ.get('LD_PRELOAD', '')}",
         # Any variable of torch's makes the pool spawn its processes, as a preload needs.
         "PYTORCH_NVML_BASED_CUDA_CHECK": "0",
