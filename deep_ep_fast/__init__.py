@@ -34,7 +34,9 @@ from .api.handle import Handle, LowLatencyHandle
 from .api.hybrid import HybridEPBuffer
 from .api.hybrid_handle import HybridHandle
 from .api.routing_maps import indices_to_map
-from .layer.expert_parallel import ExpertParallel, Route
+from .layer.expert_parallel import ExpertParallel
+from .layer.overlap import Pending
+from .layer.route import Route
 
 __version__ = metadata.version("deep-ep-fast")
 topk_idx_t = torch.int64
@@ -59,6 +61,7 @@ __all__ = [
     "HybridHandle",
     "LowLatencyHandle",
     "PeerTimeout",
+    "Pending",
     "RankMismatch",
     "Route",
     "destroy_all_managed_nccl_comm",

@@ -222,7 +222,7 @@ class Operation:
             session.hooks.check_room()
         call = prepared.call
         if (site := prepared.sites.get(self._site_key)) is None:
-            site = prepared.sites[self._site_key] = session.flight_recorder.site(call.signature)
+            site = prepared.sites[self._site_key] = self._site(call.signature)
         tokens = request.rows if request.topk_idx is None else request.topk_idx
         self._begin(site, tokens.shape[0])
         if self._backend is not self._channel:
@@ -273,7 +273,7 @@ class Operation:
 
     def barrier(self) -> None:
         call = self._bare_call(self._policy.label(self._backend.name))
-        self._begin(self._session.flight_recorder.site(call.signature), -1)
+        self._begin(self._site(call.signature), -1)
         self._backend.announce(call, None)
 
     def _adopt(self, result: Result) -> None:
@@ -283,6 +283,9 @@ class Operation:
             self._session.results.keep(result.borrowed, self._caller_stream, None)
         if type(result.routes) is Routes:
             result.routes.stream = self.stream
+
+    def _site(self, signature: Signature) -> KnownSite:
+        return self._session.flight_recorder.site(signature)
 
     def _begin(self, site: KnownSite, num_tokens: int) -> None:
         """Enters the call in the flight recorder, and gives its kernels their tag."""
@@ -341,7 +344,7 @@ class Operation:
         is_known_to_all = self._in_step and isinstance(error, EPError)
         if not self._in_step:
             self._is_captured = not is_broken and is_capturing()
-            self._begin(session.flight_recorder.site(call.signature), -1)
+            self._begin(self._site(call.signature), -1)
         if not isinstance(error, Exception):
             self._channel.abandon(validation.interrupted(name, session.topology.rank))
             return

@@ -42,15 +42,15 @@ class FlightRecorder:
         self._known: dict[object, KnownSite] = {}
         self._sites: list[Site] = [_UNKNOWN]
 
-    def site(self, signature: Signature) -> KnownSite:
-        """The source line that is now calling this library, with the call's shapes."""
+    def site(self, signature: Signature, place: str = "") -> KnownSite:
+        """`place`, or else the line that is now calling this library, with the call's shapes."""
         frame = _first_frame_outside()
-        key = (id(frame.f_code), frame.f_lasti, signature)
+        key = (place or (id(frame.f_code), frame.f_lasti), signature)
         if (known := self._known.get(key)) is None:
             if len(self._sites) == _MAX_SITES:
                 self._known, self._sites = {}, [_UNKNOWN]
-            place = f"{frame.f_code.co_filename}:{frame.f_lineno}"
-            site = Site(signature.operation, place, _shape_of(signature))
+            place = place or f"{frame.f_code.co_filename}:{frame.f_lineno}"
+            site = Site(signature.title, place, _shape_of(signature))
             known = self._known[key] = KnownSite(len(self._sites), site, frame.f_code)
             self._sites.append(site)
         return known

@@ -1,76 +1,51 @@
-"""The layer's custom ops, their shapes and their gradients. Each is one call of a buffer.
+"""The layer's custom ops, their shapes and their gradients. Each is one step of a `Layer`.
 
-An op can take no Python object, so `layer` is a key of `LAYERS`.
+An op can take no Python object, so `key` names the layer. It is a tensor, whose value no compiled
+graph depends on: like layers then share one graph. For the same reason shapes follow only from
+`sizes`, which is part of the graph, and so of its key in torch's disk cache.
 """
 
+import itertools
 import weakref
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from deep_ep_reference import ElasticForm, EPError
+from deep_ep_reference import EPError
 
-from ..api.arguments import SUMMED_TYPES
-from ..api.elastic import ElasticBuffer
-from ..api.elastic_handle import EPHandle
-from ..routes import RouteLayout, Routes, layout_for
+from .calls import Layer, Sizes
 
-
-@dataclass(eq=False)
-class Layer:
-    buffer: ElasticBuffer
-    num_experts: int
-    alignment: int
-    max_tokens: int | None
-    num_sms: int
-
-    def layout(self, topk: int) -> RouteLayout:
-        sizes = self.num_experts, int(topk), torch.int64, self.max_tokens or 0
-        form = ElasticForm(*sizes, self.max_tokens is not None, True, self.alignment, True)
-        return layout_for(self.buffer._session.topology, form)
-
-    def handle(self, words: Tensor, num_tokens: int, topk: int, num_rows: int) -> EPHandle:
-        routes = Routes.unpack(self.layout(topk), words, num_tokens, num_rows)
-        return EPHandle._following(routes, self.num_sms)
+_keys = itertools.count()
+_LAYERS: "weakref.WeakValueDictionary[int, Layer]" = weakref.WeakValueDictionary()
+_SIZES: dict[str, Sizes] = {}
 
 
-LAYERS: "weakref.WeakValueDictionary[int, Layer]" = weakref.WeakValueDictionary()
+def register(layer: Layer) -> tuple[str, Tensor]:
+    """The ops' `sizes` and `key`."""
+    number, sizes = next(_keys), str(layer.sizes)
+    _LAYERS[number], _SIZES[sizes] = layer, layer.sizes
+    with torch.inference_mode(False):  # It is saved for backward passes.
+        return sizes, torch.tensor([number], device="cpu")
 
 
-def _find(layer: int) -> Layer:
-    if (found := LAYERS.get(int(layer))) is None:
+def find(key: Tensor) -> Layer:
+    if (found := _LAYERS.get(key.tolist()[0])) is None:
         raise EPError("this graph's ExpertParallel is gone. Keep it for as long as the model.")
     return found
 
 
 @torch.library.custom_op("deep_ep_fast::dispatch", mutates_args=())
 def dispatch(
-    x: Tensor, topk_idx: Tensor, topk_weights: Tensor, layer: int
+    x: Tensor, topk_idx: Tensor, topk_weights: Tensor, sizes: str, key: Tensor
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Rows, their weights, the experts' offsets and the routes."""
-    found = _find(layer)
-    rows, _, weights, handle, _ = found.buffer.dispatch(
-        x,
-        topk_idx,
-        topk_weights,
-        num_experts=found.num_experts,
-        num_max_tokens_per_rank=found.max_tokens,
-        expert_alignment=found.alignment,
-        num_sms=found.num_sms,
-        do_cpu_sync=found.max_tokens is None,
-        do_expand=True,
-        do_zero_padding=True,
-    )
-    assert isinstance(rows, Tensor) and weights is not None
-    ends = handle.psum_num_recv_tokens_per_expert
-    return rows, weights, ends + -ends % found.alignment, handle._routes.pack()
+    rows, weights, words, summary = find(key).dispatch(x, topk_idx, topk_weights)
+    return rows, weights, words, summary
 
 
 @dispatch.register_fake
-def _(x: Tensor, topk_idx: Tensor, topk_weights: Tensor, layer: int) -> tuple[Tensor, ...]:
-    found, (num_tokens, topk) = _find(layer), topk_idx.shape
+def _(x: Tensor, topk_idx: Tensor, _: Tensor, sizes: str, key: Tensor) -> tuple[Tensor, ...]:
+    found, (num_tokens, topk) = _SIZES[sizes], topk_idx.shape
     if found.max_tokens is not None:
         layout = found.layout(topk)
         num_words, num_rows = layout.plan_ends[0].word(num_tokens), layout.num_fixed_expanded
@@ -80,40 +55,34 @@ def _(x: Tensor, topk_idx: Tensor, topk_weights: Tensor, layer: int) -> tuple[Te
     return (
         x.new_empty(num_rows, x.shape[1]),
         x.new_empty(num_rows, dtype=torch.float32),
-        x.new_empty(found.num_experts // found.buffer.num_ranks, dtype=torch.int32),
         x.new_empty(num_words, dtype=torch.int32),
+        x.new_empty(2 * found.num_groups + 1, dtype=torch.int32),
     )
 
 
 @torch.library.custom_op("deep_ep_fast::dispatch_backward", mutates_args=())
 def _dispatch_backward(
-    rows: Tensor, weights: Tensor, words: Tensor, num_tokens: int, topk: int, layer: int
+    rows: Tensor, weights: Tensor, words: Tensor, key: Tensor, num_tokens: int, topk: int
 ) -> tuple[Tensor, Tensor]:
-    found = _find(layer)
-    handle = found.handle(words, num_tokens, topk, len(rows))
-    tokens, topk_weights, _ = found.buffer.combine(rows, handle, weights)
-    assert topk_weights is not None
-    return tokens, topk_weights
+    layer = find(key)
+    return layer.dispatch_backward(rows, weights, layer.handle(words, num_tokens, topk, len(rows)))
 
 
 @_dispatch_backward.register_fake
 def _(
-    rows: Tensor, weights: Tensor, words: Tensor, num_tokens: int, topk: int, layer: int
+    rows: Tensor, weights: Tensor, words: Tensor, key: Tensor, num_tokens: int, topk: int
 ) -> tuple[Tensor, Tensor]:
     return rows.new_empty(num_tokens, rows.shape[1]), weights.new_empty(num_tokens, topk)
 
 
 def _remember_dispatch(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    _, topk_idx, _, ctx.layer = inputs
-    ctx.shape = topk_idx.shape
-    ctx.save_for_backward(output[-1])
+    ctx.shape = inputs[1].shape
+    ctx.save_for_backward(output[2], inputs[-1])
 
 
 def _differentiate_dispatch(ctx: Any, rows: Tensor, weights: Tensor, *_: Tensor) -> tuple[Any, ...]:
-    tokens, topk_weights = _dispatch_backward(
-        rows, weights, *ctx.saved_tensors, *ctx.shape, ctx.layer
-    )
-    return tokens, None, topk_weights, None
+    tokens, topk_weights = _dispatch_backward(rows, weights, *ctx.saved_tensors, *ctx.shape)
+    return tokens, None, topk_weights, None, None
 
 
 dispatch.register_autograd(_differentiate_dispatch, setup_context=_remember_dispatch)
@@ -121,50 +90,50 @@ dispatch.register_autograd(_differentiate_dispatch, setup_context=_remember_disp
 
 @torch.library.custom_op("deep_ep_fast::combine", mutates_args=())
 def combine(
-    rows: Tensor, weights: Tensor, words: Tensor, num_tokens: int, topk: int, layer: int
+    rows: Tensor,
+    weights: Tensor | None,
+    words: Tensor,
+    key: Tensor,
+    num_tokens: int,
+    topk: int,
+    num_rows: int,
 ) -> Tensor:
-    found = _find(layer)
-    handle = found.handle(words, num_tokens, topk, len(weights))
-    # Wrong rows go on as they are, for the buffer to refuse on all ranks.
-    if (
-        rows.shape[:-1] == weights.shape
-        and rows.device == weights.device
-        and rows.dtype in SUMMED_TYPES
-    ):
-        rows = torch.mul(rows, weights[:, None], out=rows.new_empty(rows.shape))
-    return found.buffer.combine(rows, handle)[0]
+    layer = find(key)
+    return layer.combine(rows, weights, layer.handle(words, num_tokens, topk, num_rows))
 
 
 @combine.register_fake
-def _(rows: Tensor, weights: Tensor, words: Tensor, num_tokens: int, *_: int) -> Tensor:
+def _(rows: Tensor, weights: Any, words: Tensor, key: Tensor, num_tokens: int, *_: int) -> Tensor:
     return rows.new_empty(num_tokens, rows.shape[1])
 
 
 @torch.library.custom_op("deep_ep_fast::combine_backward", mutates_args=())
 def _combine_backward(
-    tokens: Tensor, rows: Tensor, weights: Tensor, words: Tensor, topk: int, layer: int
-) -> tuple[Tensor, Tensor]:
-    found = _find(layer)
-    handle = found.handle(words, len(tokens), topk, len(rows))
-    spread = found.buffer.dispatch(tokens, handle=handle, do_zero_padding=True)[0]
-    assert isinstance(spread, Tensor)
-    of_weights = (spread * rows).sum(1, dtype=torch.float32)
-    return spread.mul_(weights[:, None]), of_weights
+    tokens: Tensor, words: Tensor, key: Tensor, topk: int, num_rows: int
+) -> Tensor:
+    layer = find(key)
+    return layer.combine_backward(tokens, layer.handle(words, len(tokens), topk, num_rows))
 
 
 @_combine_backward.register_fake
-def _(tokens: Tensor, rows: Tensor, weights: Tensor, *_: object) -> tuple[Tensor, Tensor]:
-    return rows.new_empty(rows.shape), weights.new_empty(weights.shape)
+def _(tokens: Tensor, words: Tensor, key: Tensor, topk: int, num_rows: int) -> Tensor:
+    return tokens.new_empty(num_rows, tokens.shape[1])
 
 
 def _remember_combine(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    *tensors, _, ctx.topk, ctx.layer = inputs
-    ctx.save_for_backward(*tensors)
+    rows, weights, words, key, _, ctx.topk, ctx.num_rows = inputs
+    # Only the weights' gradient needs the experts' output.
+    needs_rows = weights is not None and weights.requires_grad
+    ctx.save_for_backward(rows if needs_rows else None, weights, words, key)
 
 
 def _differentiate_combine(ctx: Any, tokens: Tensor) -> tuple[Any, ...]:
-    rows, weights = _combine_backward(tokens, *ctx.saved_tensors, ctx.topk, ctx.layer)
-    return rows, weights, None, None, None, None
+    rows, weights, words, key = ctx.saved_tensors
+    spread = _combine_backward(tokens, words, key, ctx.topk, ctx.num_rows)
+    of_weights = None if rows is None else (spread * rows).sum(1, dtype=torch.float32)
+    if weights is not None:
+        spread.mul_(weights[:, None])
+    return spread, of_weights, None, None, None, None, None
 
 
 combine.register_autograd(_differentiate_combine, setup_context=_remember_combine)

@@ -137,7 +137,7 @@ class Exchange:
         packed = None if error is None else validation.pack_error(error)
         header = Header(describe(call.signature), call.syncs, plan_id, packed)
         try:
-            gathered = store_group.gather(call.signature.operation, (header, message), call.timeout)
+            gathered = store_group.gather(call.signature.title, (header, message), call.timeout)
         except PeerTimeout as timeout:
             raise self._mask_or_fail(call, timeout) from error
         last, waited_ns = store_group.last_wait
@@ -178,7 +178,7 @@ class Exchange:
     def _all_to_all(
         self, call: Call, transfers: Transfers, sent: list[int], received: list[int]
     ) -> None:
-        operation, store_group = call.signature.operation, self._participants(call)
+        operation, store_group = call.signature.title, self._participants(call)
         try:
             if store_group is self._everyone:
                 self._wire.all_to_all(transfers, sent, received, call)

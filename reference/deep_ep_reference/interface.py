@@ -22,6 +22,8 @@ COMPACT_DISPATCH, EXPANDED_DISPATCH = "elastic dispatch", "expanded dispatch"
 CACHED_ELASTIC_DISPATCH, BARRIER = "cached elastic dispatch", "barrier"
 # Before a value of `Sums`: a combine that keeps its terms, and adds them once the biases are there.
 DEFERRED_BIAS = "deferred-bias "
+# In a signature's `backend`, before the method, pass and name of a layer that makes the call.
+CALLED_BY = ", called by "
 
 
 class Sums(str, Enum):
@@ -72,7 +74,7 @@ class Signature(NamedTuple):
 
     Attributes:
         operation: The call's name in errors and counters, such as "dispatch".
-        backend: The name of the backend that runs it.
+        backend: The name of the backend that runs it, and after `CALLED_BY` any layer's call.
         hidden, row_type: H, and the type of the rows.
         num_scales, scale_type: The scales of each token, and their type or None.
         topk: K.
@@ -94,6 +96,11 @@ class Signature(NamedTuple):
     num_experts: int = 0
     max_tokens: int = 0
     cast: Cast = Cast.NONE
+
+    @property
+    def title(self) -> str:
+        """What the user has called: a layer's method, or else the operation."""
+        return self.backend.partition(CALLED_BY)[2].partition(" ")[0] or self.operation
 
 
 class Call(NamedTuple):

@@ -13,9 +13,11 @@ from .errors import (
     PeerTimeout,
     RankMismatch,
 )
-from .interface import EXPANDED_DISPATCH, Signature
+from .interface import CALLED_BY, EXPANDED_DISPATCH, Signature
 
 TOO_MANY_EXPERTS = -0x70000001  # The id that stands for those experts of a map which fit no slot.
+# A layer pads its experts to a multiple of the ranks, and adds this to ids that are past its own.
+PAST_THE_EXPERTS = -0x60000000
 
 _LOCAL_ERROR_CLASSES = (EPError, ArgumentError, CapacityError, BackendUnavailable)
 
@@ -61,19 +63,20 @@ def validate(headers: Mapping[int, Header]) -> EPError | None:
     """The local error of the lowest rank that has one, else the first mismatch, else None."""
     for rank, header in headers.items():
         if header.error is not None:
-            return unpack_error(header.signature[0], rank, header.error)
+            return unpack_error(_caller(header) or header.signature[0], rank, header.error)
     lowest, first = next(iter(headers.items()))
-    operation = first.signature[0]
+    operation = _caller(first) or first.signature[0]
     for rank, header in headers.items():
-        if header.signature[0] != operation:
+        if (called := _caller(header) or header.signature[0]) != operation:
             return RankMismatch(
-                f"rank {lowest} called {operation}, but rank {rank} called {header.signature[0]}. "
+                f"rank {lowest} called {operation}, but rank {rank} called {called}. "
                 "All ranks must make the same calls in the same order, also ranks without tokens."
             )
     for rank, header in headers.items():
         fields = zip(Signature._fields, first.signature, header.signature, strict=True)
         for field, ours, theirs in fields:
             if ours != theirs:
+                ours, theirs = (text.partition(CALLED_BY)[0] for text in (ours, theirs))
                 return RankMismatch(
                     f"{operation}: {_label(field, operation)} is {ours} on rank "
                     f"{lowest}, but {theirs} on rank {rank}. It must be the same on all ranks."
@@ -86,6 +89,13 @@ def validate(headers: Mapping[int, Header]) -> EPError | None:
                 "them. If it went on without a rank, so must this call."
             )
     return None
+
+
+def _caller(header: Header) -> str:
+    """Kernels carry only a hash of it, which stays a number if this rank has no such layer."""
+    if (backend := header.signature[1]).isdigit():
+        return f"a layer whose name or number of experts this rank does not know (hash {backend})"
+    return backend.partition(CALLED_BY)[2]
 
 
 def _label(field: str, operation: str) -> str:
@@ -116,6 +126,11 @@ def bad_expert_id(
         return ArgumentError(
             f"routing_map[{token}] names more than {slot + 1} experts. The limit is 64, or for a "
             "map from indices_to_map the K of its ids."
+        )
+    if 0 <= (given := value - PAST_THE_EXPERTS) < 1 << 24:
+        return ArgumentError(
+            f"topk_idx[{token}, {slot}] is {given}, but an id must be below the layer's number of "
+            "experts, or -1 for an empty slot."
         )
     found = f"topk_idx[{token}, {slot}] is {value}"
     if 0 <= value < num_experts and operation == EXPANDED_DISPATCH:

@@ -112,7 +112,7 @@ def _pieces(prefix: str, rows: Tensor) -> dict[str, Tensor]:
 
 def _wait(call: Call, progress: Progress, is_done: Callable[[], bool]) -> None:
     def show_wait(seconds: float) -> None:
-        progress.wait = HostWait(call.signature.operation, [], seconds)
+        progress.wait = HostWait(call.signature.title, [], seconds)
 
     if not wait_until(is_done, call.timeout, show_wait):
         raise WireBroken(f"no end after {call.timeout:g} s")

@@ -9,20 +9,25 @@ HIDDEN, WIDTH, TOPK = 64, 32, 3
 class DenseMoE:
     """Every rank has all weights, and can make every rank's tokens."""
 
-    def __init__(self, rank, dtype=torch.float32):
-        self.rank, self.dtype, self.num_experts = rank, dtype, 4 * rank.count
+    def __init__(self, rank, dtype=torch.float32, num_experts=None):
+        self.rank, self.dtype, self.num_experts = rank, dtype, num_experts or 4 * rank.count
+        per_rank = -(-self.num_experts // rank.count)
+        self.ours = slice(per_rank * rank.index, per_rank * (rank.index + 1))
         shapes = (
             (HIDDEN, self.num_experts),
             (self.num_experts, HIDDEN, WIDTH),
             (self.num_experts, WIDTH, HIDDEN),
         )
-        self._weights = [self._random(seed, shape) / 8 for seed, shape in enumerate(shapes)]
+        self.weights = [self._random(seed, shape) / 8 for seed, shape in enumerate(shapes)]
 
     def leaves(self, counts):
         """This rank's tokens, the router, and its experts' two matrices."""
-        router, *experts = self._weights
-        ours = slice(4 * self.rank.index, 4 * self.rank.index + 4)
-        tensors = self._tokens(counts)[self.rank.index], router, *(one[ours] for one in experts)
+        router, *experts = self.weights
+        tensors = (
+            self._tokens(counts)[self.rank.index],
+            router,
+            *(one[self.ours] for one in experts),
+        )
         return [tensor.clone().requires_grad_() for tensor in tensors]
 
     @staticmethod
@@ -35,8 +40,8 @@ class DenseMoE:
         y.backward(slopes[index])
 
         tokens = [x.double().requires_grad_() for x in self._tokens(counts)]
-        routers = [self._weights[0].double().requires_grad_() for _ in counts]
-        up, down = (one.double().requires_grad_() for one in self._weights[1:])
+        routers = [self.weights[0].double().requires_grad_() for _ in counts]
+        up, down = (one.double().requires_grad_() for one in self.weights[1:])
         outputs = []
         for x, router, slope in zip(tokens, routers, slopes, strict=True):
             weights, ids = self.route(x, router)
@@ -46,13 +51,12 @@ class DenseMoE:
             outputs.append((rows * weights[:, :, None]).sum(1))
             outputs[-1].backward(slope.double())
 
-        ours = slice(4 * index, 4 * index + 4)
         wanted = (
             outputs[index],
             tokens[index].grad,
             routers[index].grad,
-            up.grad[ours],
-            down.grad[ours],
+            up.grad[self.ours],
+            down.grad[self.ours],
         )
         # A few roundings of the type. One wrong token or weight is off by far more.
         tolerance = 1e-5 if self.dtype == torch.float32 else 2e-2
