@@ -33,6 +33,13 @@ def cpu_ranks():
 
 
 @pytest.fixture(scope="session")
+def world_pool():
+    """Its four CPU ranks are the whole world, as `init_device_mesh` and transformers assume."""
+    with RankPool(4, environment={"CUDA_VISIBLE_DEVICES": ""}) as pool:
+        yield pool
+
+
+@pytest.fixture(scope="session")
 def gpu_ranks(shared_gpu):
     with RankPool(8, "cuda") as pool:
         yield pool

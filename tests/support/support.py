@@ -26,6 +26,7 @@ _POOLS = {  # By the name of a test's first parameter.
     "gpu": "gpu_pool",
     "cpu": "cpu_pool",
     "stub": "stub_ranks",
+    "world": "world_pool",
 }
 TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
 
