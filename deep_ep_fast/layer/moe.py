@@ -69,7 +69,7 @@ class MoE(nn.Module):
         device = "meta" if torch.get_default_device().type == "meta" else mesh.device_type
         self.router = _Router(hidden, self.parallel.num_experts, bias=False, device=device)
         self.experts = _Experts(self.parallel, mesh, hidden, width, device)
-        self.shared = shared
+        self.hidden, self.shared = hidden, shared
 
     def choose(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Routes the tokens. Override it for another rule.
@@ -94,11 +94,14 @@ class MoE(nn.Module):
             `[..., H]`, of the type of `x` or of autocast.
 
         Raises:
-            ArgumentError: DDP or FSDP would average some gradient over the wrong ranks.
+            ArgumentError: Some rank has a wrong `x`, or DDP or FSDP averages over the wrong ranks.
             EPError: As `ExpertParallel`'s calls.
         """
         check_ddp()
         self.experts.check_fsdp(self.router)
+        if not isinstance(x, Tensor) or x.dim() < 2 or x.shape[-1] != self.hidden:
+            found = list(x.shape) if isinstance(x, Tensor) else type(x).__name__
+            self.parallel._layer.refuse("dispatch", f"x must be [..., {self.hidden}], not {found}.")
         tokens = x.flatten(0, -2)
         ids, weights = self.choose(tokens)
         sent = tokens
@@ -108,10 +111,13 @@ class MoE(nn.Module):
             rows, _, route = self.parallel.dispatch(sent, ids, weights)
         else:
             pending = self.parallel.start_dispatch(sent, ids, weights)
-            of_shared = self.shared(tokens)
+            of_shared: Tensor = self.shared(tokens)
             rows, _, route = pending.wait()
         y = self.parallel.combine(self.experts(rows, route), route, apply_weights=False)
-        return (y if self.shared is None else y + of_shared).view(x.shape)
+        if self.shared is not None:
+            return y.view(x.shape) + of_shared.reshape(x.shape)
+        # Not a view, whose FSDP hook an in-place residual sum would drop.
+        return y if x.dim() == 2 else y.view(x.shape).clone()
 
 
 class _Router(WatchedByFsdp, nn.Linear):

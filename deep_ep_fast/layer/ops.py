@@ -16,6 +16,8 @@ from deep_ep_reference import EPError
 
 from .calls import Layer, Sizes
 
+# Inductor's own CUDA graphs would replay the step of whichever layer they were recorded with.
+_TAGS = (torch.Tag.cudagraph_unsafe,)
 _keys = itertools.count()
 _LAYERS: "weakref.WeakValueDictionary[int, Layer]" = weakref.WeakValueDictionary()
 _SIZES: dict[str, Sizes] = {}
@@ -35,7 +37,7 @@ def find(key: Tensor) -> Layer:
     return found
 
 
-@torch.library.custom_op("deep_ep_fast::dispatch", mutates_args=())
+@torch.library.custom_op("deep_ep_fast::dispatch", mutates_args=(), tags=_TAGS)
 def dispatch(
     x: Tensor, topk_idx: Tensor, topk_weights: Tensor, sizes: str, key: Tensor
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -60,7 +62,7 @@ def _(x: Tensor, topk_idx: Tensor, _: Tensor, sizes: str, key: Tensor) -> tuple[
     )
 
 
-@torch.library.custom_op("deep_ep_fast::dispatch_backward", mutates_args=())
+@torch.library.custom_op("deep_ep_fast::dispatch_backward", mutates_args=(), tags=_TAGS)
 def _dispatch_backward(
     rows: Tensor, weights: Tensor, words: Tensor, key: Tensor, num_tokens: int, topk: int
 ) -> tuple[Tensor, Tensor]:
@@ -88,7 +90,7 @@ def _differentiate_dispatch(ctx: Any, rows: Tensor, weights: Tensor, *_: Tensor)
 dispatch.register_autograd(_differentiate_dispatch, setup_context=_remember_dispatch)
 
 
-@torch.library.custom_op("deep_ep_fast::combine", mutates_args=())
+@torch.library.custom_op("deep_ep_fast::combine", mutates_args=(), tags=_TAGS)
 def combine(
     rows: Tensor,
     weights: Tensor | None,
@@ -107,7 +109,7 @@ def _(rows: Tensor, weights: Any, words: Tensor, key: Tensor, num_tokens: int, *
     return rows.new_empty(num_tokens, rows.shape[1])
 
 
-@torch.library.custom_op("deep_ep_fast::combine_backward", mutates_args=())
+@torch.library.custom_op("deep_ep_fast::combine_backward", mutates_args=(), tags=_TAGS)
 def _combine_backward(
     tokens: Tensor, words: Tensor, key: Tensor, topk: int, num_rows: int
 ) -> Tensor:

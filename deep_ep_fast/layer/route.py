@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.utils import _pytree
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Route:
     """Where a dispatch has put its N rows. As a sequence, it has only its first four fields.
 

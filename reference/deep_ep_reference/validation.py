@@ -93,7 +93,8 @@ def validate(headers: Mapping[int, Header]) -> EPError | None:
 
 def _caller(header: Header) -> str:
     """Kernels carry only a hash of it, which stays a number if this rank has no such layer."""
-    if (backend := header.signature[1]).isdigit():
+    backend = header.signature[1]
+    if backend.isdigit() and backend != "0":  # That is the empty label of a refused call.
         return f"a layer whose name or number of experts this rank does not know (hash {backend})"
     return backend.partition(CALLED_BY)[2]
 

@@ -25,7 +25,9 @@ def new_layer(rank, num_experts, **options):
     if "STUB_DRIVER" not in os.environ:
         return ep.ExpertParallel(rank.group, num_experts, **options_for(rank) | options)
     stub_cuda.ElasticBuffer(rank.group)
-    return ep.ExpertParallel(rank.group, num_experts, backend="fast", timeout=30, **options)
+    return ep.ExpertParallel(
+        rank.group, num_experts, **{"backend": "fast", "timeout": 30} | options
+    )
 
 
 def tokens(rank, ids, hidden=8):
@@ -148,6 +150,16 @@ def test_ranks_that_skip_different_layers_are_told_both_names(anywhere, max_toke
 
 
 @on_ranks(2)
+def test_a_layer_that_only_the_peer_has_is_told_from_a_plain_buffer(anywhere):
+    parallel = new_layer(anywhere, 4, name=f"only on {anywhere.index}")
+    x, ids, weights = tokens(anywhere, [[0, 3]])
+    with raises_promptly(ep.RankMismatch, f"layer 'only on {anywhere.index}'"):
+        parallel.dispatch(x, ids, weights)
+    with raises_promptly(ep.ArgumentError, "elastic dispatch on rank 1: x must"):
+        parallel.buffer.dispatch(x[0] if anywhere.index else x, ids, num_experts=4)
+
+
+@on_ranks(2)
 def test_a_rank_that_skips_a_backward_pass_is_told_both_passes(anywhere):
     parallel, (x, *routing) = new_layer(anywhere, 4, name="b"), tokens(anywhere, [[0, 3]])
     rows, _, route = parallel.dispatch(x.requires_grad_(), *routing)
@@ -162,18 +174,18 @@ def test_a_rank_that_skips_a_backward_pass_is_told_both_passes(anywhere):
 
 
 @on_ranks(2)
-def test_a_timeout_gives_the_users_line_the_layer_and_the_pass(rank):
-    patient, (x, *routing) = new_layer(rank, 4), tokens(rank, [[0, 3]])
+def test_a_timeout_gives_the_users_line_the_layer_and_the_pass(anywhere):
+    patient, (x, *routing) = new_layer(anywhere, 4), tokens(anywhere, [[0, 3]])
     rows, _, route = patient.dispatch(x.requires_grad_(), *routing)
     patient.combine(rows, route).sum().backward()  # A process's first backward pass is slow.
-    parallel = new_layer(rank, 4, name="late", timeout=SHORT)
+    parallel = new_layer(anywhere, 4, name="late", timeout=SHORT)
     patient.buffer.barrier(with_cpu_sync=True)
     rows, _, route = parallel.dispatch(x, *routing)
     y, line = parallel.combine(rows, route), inspect.currentframe().f_lineno
     parallel.buffer.check()
-    time.sleep(2 * SHORT * rank.index)
+    time.sleep(2 * SHORT * anywhere.index)
     place = f"test_layer_options.py:{line}, in the backward pass of layer 'late'"
-    with times_out(*[] if rank.index else ["ExpertParallel.combine (call", place]) as caught:
+    with times_out(*[] if anywhere.index else ["ExpertParallel.combine (call", place]) as caught:
         y.backward(y.detach())
         parallel.buffer.check()
     assert "custom_ops.py" not in str(caught.value).partition("stack")[0]
@@ -273,7 +285,7 @@ def test_micro_batches_can_overlap(rank, max_tokens, recomputes):
 @on_ranks(2, fresh=False)
 def test_the_callers_stream_runs_on_while_a_started_combine_waits_for_a_peer(gpu):
     parallel, (x, *routing) = new_layer(gpu, 4), tokens(gpu, [[0, 3]])
-    for delay in (0, 2):  # The first round loads the kernels, which may wait for the whole GPU.
+    for delay in (0, 0, 0, 2):  # Loading kernels and mapping memory may wait for the whole GPU.
         rows, _, route = parallel.dispatch(x, *routing)
         parallel.buffer.check()
         time.sleep(delay * gpu.index)
@@ -283,6 +295,20 @@ def test_the_callers_stream_runs_on_while_a_started_combine_waits_for_a_peer(gpu
         seconds = time.monotonic() - start
         assert_same(pending.wait(), doubled)
     assert seconds < 1
+
+
+@on_ranks(2)
+def test_a_step_with_a_budget_fp8_and_overlap_can_be_captured(gpu):
+    dense = DenseMoE(gpu, torch.bfloat16)
+    parallel = new_layer(gpu, 8, max_tokens=8, max_rows=96, fp8=True, name="captured")
+    x, *weights = (leaf.detach() for leaf in dense.leaves([16, 9]))
+    wanted, static = two_micro_batches(parallel, x, *weights), torch.zeros_like(x)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        got = two_micro_batches(parallel, static, *weights)
+    static.copy_(x)
+    graph.replay()
+    parallel.buffer.check()
+    assert_same(got, wanted)
 
 
 class Block(nn.Module):

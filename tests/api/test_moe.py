@@ -113,7 +113,7 @@ def assert_gradients_match(rank, model, weights, tolerance=1e-5, gather=whole):
     batches = [torch.randn(7 + 9 * one, HIDDEN, generator=generator) for one in range(rank.count)]
     weights = {name: one.cpu().double().requires_grad_() for name, one in weights.items()}
     for _ in range(2):
-        y = model(batches[rank.index].to(rank.device)[None])[0]
+        y = model(batches[rank.index].to(rank.device)[None]).mul_(1)[0]  # As a residual sum may.
         y.float().square().sum().backward()
         wanted = [dense_moe(x.double(), weights) for x in batches]
         (torch.cat(wanted).square().sum() / rank.count).backward()
@@ -189,6 +189,13 @@ def test_autocast_with_a_shared_expert_under_ddp(rank, max_tokens):
     assert_autocasts(
         rank, ep.MoE(mesh, HIDDEN, WIDTH, 5, TOPK, shared=shared, **options), rank.group
     )
+
+
+@on_ranks(4, fresh=False)
+def test_one_ranks_wrong_tokens_are_every_ranks_error(world):
+    moe = ep.MoE(mesh_of(4), HIDDEN, WIDTH, 8, TOPK, timeout=30)
+    with raises_promptly(ep.ArgumentError, "rank 2", "[..., 32], not [3, 8]"):
+        moe(torch.zeros(3, 8 if world.index == 2 else HIDDEN))
 
 
 @on_ranks(4, fresh=False)
