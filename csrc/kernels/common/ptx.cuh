@@ -116,6 +116,11 @@ __device__ inline u32 round_to_bfloat_pair(float low, float high) {
   return pair;
 }
 
+__device__ inline float max_or_nan(float a, float b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
 constexpr bool kHasFp8 = __CUDA_ARCH__ >= 890;
 
 // Saturates, and makes 0x7f of any NaN.

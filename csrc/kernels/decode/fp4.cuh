@@ -21,9 +21,9 @@ class Fp4Codec {
 
   template <bool kInSoftware>
   __device__ void send(const Channels& channels, const LaneRows& rows, u32 chunk) const {
-    u32 amax = 0;  // As integers, among which a NaN is the largest.
-    for (const float value : channels.values) amax = max(amax, __float_as_uint(fabsf(value)));
-    const float wanted = __fdiv_rn(__fmul_rn(global_scale_, __uint_as_float(amax)), 6);
+    float amax = 0;
+    for (const float value : channels.values) amax = max_or_nan(amax, fabsf(value));
+    const float wanted = __fdiv_rn(__fmul_rn(global_scale_, amax), 6);
     const u32 code = kInSoftware ? round_to_e4m3(wanted) : round_to_e4m3_pair(wanted, 0);
     // An FP8 value's bits are the upper ones of an FP16 value that is 256 times smaller.
     const float scale = __fmul_rn(half_to_float((code & 0x7f) << 7), 256);
@@ -43,23 +43,24 @@ class Fp4Codec {
   const ExchangeArgs& args_;
   const float global_scale_;
 
-  // A midpoint between two FP4 values times the scale is exact, so comparing with it gives what
-  // rounding the quotient would. One less than its bits makes a tie go up.
+  // Mostly by multiply-adds, which have twice the rate of comparisons and selections.
   __device__ u32 pack(const Channels& channels, u32 first, float scale) const {
-    const auto bound = [&](float midpoint, bool tie_goes_up) {
-      return __float_as_uint(__fmul_rn(midpoint, scale)) - tie_goes_up;
-    };
-    const u32 bounds[] = {bound(0.25f, false), bound(0.75f, true), bound(1.25f, false),
-                          bound(1.75f, true),  bound(2.5f, false), bound(3.5f, true),
-                          bound(5.0f, false)};
+    // With a reciprocal of two terms, a quotient lies on a tie just if a division's would.
+    const float high = __fdiv_rn(1, scale), low = __fmul_rn(__fmaf_rn(-high, scale, 1), high);
+    constexpr float kWhole = 0x1p23f;  // Adding it rounds to a whole number, in the lowest bits.
     u32 word = 0;
 #pragma unroll
-    for (u32 i = 0; i < 8; ++i) {
+    for (int i = 7; i >= 0; --i) {
       const float value = channels.values[first + i];
-      const u32 size = __float_as_uint(__fmul_rn(fabsf(value), fabsf(global_scale_)));
-      const bool four = size > bounds[3], two = size > (four ? bounds[5] : bounds[1]);
-      const u32 last = two ? (four ? bounds[6] : bounds[2]) : (four ? bounds[4] : bounds[0]);
-      word |= (__float_as_uint(value) >> 31 << 3 | four << 2 | two << 1 | (size > last)) << 4 * i;
+      const float size = __fmul_rn(fabsf(value), fabsf(global_scale_));
+      const float quotient = __fmaf_rn(size, high, __fmul_rn(size, low));
+      // The codes of 0 to 2, 2 to 4 and 4 to 6 lie on three lines, and the lowest one holds.
+      const auto line = [&](float slope, float start) {
+        return __float_as_uint(__fmaf_rn(quotient, slope, kWhole + start));
+      };
+      const u32 zero = __float_as_uint(kWhole);
+      const u32 code = min(min(line(2, 0), line(1, 2)), min(line(0.5f, 4), zero + 7)) - zero;
+      word = (word << 1 | __float_as_uint(value) >> 31) * 8 + code;
     }
     return word;
   }

@@ -77,6 +77,7 @@ T max(A a, B b) {
 #define __float2uint_rn(value) unsigned(rintf(value))
 #define __fadd_rn(a, b) (float(a) + float(b))
 #define __fmul_rn(a, b) (float(a) * float(b))
+#define __fmaf_rn fmaf
 #define __fdiv_rn(a, b) (float(a) / float(b))
 #define __ldg(...) (*(__VA_ARGS__))
 #define __ldcg __ldg

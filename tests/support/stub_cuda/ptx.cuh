@@ -44,6 +44,8 @@ inline void prefetch_to_l2(u64) {}
 
 // ---- Conversions. As on a GPU, every NaN becomes 0x7fff.
 
+inline float max_or_nan(float a, float b) { return a != a || a > b ? a : b; }
+
 inline float half_to_float(unsigned short bits) {
   const u32 exponent = bits >> 10 & 31, fraction = bits & 1023;
   const float size = exponent == 31  ? (fraction != 0 ? NAN : INFINITY)
