@@ -57,6 +57,11 @@ _DEFERRED = [DEFERRED_BIAS + sums.value for sums in Sums]
 _NAMES = {_code(name): name for name in (None, *LABELS, *OPERATIONS, *_DEFERRED, *Cast, *_TYPES)}
 
 
+def learn_name(name: str) -> None:
+    """So that an error can give it, and not its code."""
+    _NAMES[_code(name)] = name
+
+
 def encode(signature: Signature) -> tuple[int, ...]:
     """Sizes stand for themselves. The limits keep them far below the codes of names."""
     return tuple(value if isinstance(value, int) else _code(value) for value in signature)

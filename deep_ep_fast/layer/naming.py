@@ -43,8 +43,7 @@ class Names:
         # Now, since a rank must be able to name a step that only its peer has reached.
         for step in (Step(method, back) for method in methods for back in (False, True)):
             for label in LABELS:
-                text = label + CALLED_BY + self._caller(step)
-                reports._NAMES[reports._code(text)] = text
+                reports.learn_name(label + CALLED_BY + self._caller(step))
 
     def operation(self, step: Step, name: str, syncs: bool = False) -> Operation:
         """`name` is that of the buffer's operation."""

@@ -1,7 +1,7 @@
 """What a layer's dispatch leaves for its `grouped_mm` and `combine`."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor
@@ -35,7 +35,16 @@ class Route:
         return tuple(self)[index]
 
     def __len__(self) -> int:
-        return 4
+        return len(self._fields)
+
+    # The rest of what a named tuple has.
+    _fields = ("weights", "words", "num_tokens", "topk")
+
+    def _asdict(self) -> dict[str, Any]:
+        return dict(zip(self._fields, self, strict=True))
+
+    def _replace(self, **changes: Any) -> "Route":
+        return replace(self, **changes)
 
 
 _pytree.register_dataclass(Route)
