@@ -108,7 +108,7 @@ def test_the_route_has_true_counts_and_unpacks_to_four(anywhere):
     rows, _, route = parallel.dispatch(x, *routing)
     assert route.counts.tolist() == [[6, 0], [2, 2]][anywhere.index]
     assert route.overflowed.tolist() == [0]
-    weights, words, num_tokens, topk = route
+    weights, words, num_tokens, topk = route._replace(weights=route._asdict()["weights"])
     assert (route[0] is weights, num_tokens, topk) == (True, 3, 2)
     y = parallel.combine(rows, ep.Route(weights, words, num_tokens, topk))
     assert_same(y, x * x.new_tensor([[2], [1], [2]]))

@@ -34,7 +34,22 @@ def start(rank):
     )
 
 
-def build(rank, dispatcher):
+def let_experts_skip_padding(model):
+    """In place of Transformer Engine's, without which the config takes no rank capacity."""
+    model.config.moe_use_grouped_tensor = True
+    for layer in model.decoder.layers:
+
+        def forward(rows, counts, probs, plain=layer.mlp.experts.forward):
+            assert counts.device == rows.device and counts.sum() < len(rows)
+            places = probs[: counts.sum()].nonzero()[:, 0]
+            counts = torch.repeat_interleave(counts)[places].bincount(minlength=len(counts))
+            outputs, bias = plain(rows[places], counts, probs[places])
+            return torch.zeros_like(rows).index_copy(0, places, outputs), bias
+
+        layer.mlp.experts.forward = forward
+
+
+def build(rank, dispatcher, capacity):
     from megatron.core import distributed, optimizer, tensor_parallel
     from megatron.core.enums import ModelType
     from megatron.core.models.gpt import GPTModel
@@ -60,8 +75,12 @@ def build(rank, dispatcher):
         finalize_model_grads_func=distributed.finalize_model_grads,
         **{"moe_token_dispatcher_type": "alltoall"} if dispatcher == "alltoall" else flex,
     )
+    if capacity:
+        config.moe_expert_rank_capacity_factor = capacity
     layers = get_gpt_layer_local_spec(EXPERTS, False, normalization="RMSNorm")
     model = GPTModel(config, layers, VOCABULARY, LENGTH).to(rank.device)
+    if capacity:
+        let_experts_skip_padding(model)
     model.model_type = ModelType.encoder_or_decoder
     # All ranks would begin with the same experts, and a token on the wrong rank would not show.
     random = torch.Generator().manual_seed(rank.index)
@@ -83,12 +102,12 @@ def forward_step(batches, model):
     return losses, lambda losses: (losses.mean(), {"loss": losses.detach().mean()})
 
 
-def train(rank, dispatcher, num_steps):
+def train(rank, num_steps, dispatcher, capacity=None):
     """Each step's loss and gradient norm, and the backend that has moved the tokens."""
     from megatron.core.pipeline_parallel import get_forward_backward_func
     from megatron.core.transformer.moe import fused_a2a
 
-    (model, optimizer), history = build(rank, dispatcher), []
+    (model, optimizer), history = build(rank, dispatcher, capacity), []
     batches = texts(rank, BATCH, LENGTH)
     for _ in range(num_steps):
         model.zero_grad_buffer(), optimizer.zero_grad()
@@ -112,10 +131,10 @@ def train(rank, dispatcher, num_steps):
 def compare(rank, dispatchers):
     start(rank)
     num_steps = 20 if rank.device.type == "cuda" else 5
-    wanted, _ = train(rank, "alltoall", num_steps)
+    wanted, _ = train(rank, num_steps, "alltoall")
     assert wanted[-1][0] < wanted[0][0] - 0.2
     for dispatcher in dispatchers:
-        history, backend = train(rank, dispatcher, num_steps)
+        history, backend = train(rank, num_steps, *dispatcher)
         assert backend == options_for(rank)["backend"]
         # A token has two rows, and a sum of two has only one order.
         assert history == wanted, (dispatcher, history, wanted)
@@ -123,6 +142,7 @@ def compare(rank, dispatchers):
 
 def test_each_dispatcher_gives_the_losses_of_alltoall(fresh_pool):
     source = megatron_source()
-    fresh_pool.run(
-        compare, [name for name in MEGATRON_BUFFERS if f'"{name}"' in source], timeout=300
-    )
+    dispatchers = [(name,) for name in MEGATRON_BUFFERS if f'"{name}"' in source]
+    # Each expert is padded to 256 rows, so these few tokens need a large factor.
+    dispatchers += [("hybridep", 20.0)] * ("rank_capacity" in source)
+    fresh_pool.run(compare, dispatchers, timeout=300)
