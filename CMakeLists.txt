@@ -16,5 +16,5 @@ target_link_libraries(_native PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 
 install(TARGETS _native DESTINATION deep_ep_fast/cuda)
 # The kernels ship as source and are compiled for the GPU that is present.
-install(FILES csrc/protocol.h csrc/rdma.h csrc/elastic.h DESTINATION deep_ep_fast/cuda/csrc)
+install(FILES csrc/protocol.h csrc/rdma.h csrc/elastic.h csrc/balance.h DESTINATION deep_ep_fast/cuda/csrc)
 install(DIRECTORY csrc/kernels DESTINATION deep_ep_fast/cuda/csrc)

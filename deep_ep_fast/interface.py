@@ -46,6 +46,24 @@ class RoutingMaps(NamedTuple):
     topk: int
 
 
+class Demand(NamedTuple):
+    """What a layer with spare experts plans by."""
+
+    counts: Tensor  # int32 [R, R * L]: each rank's top-k slots for each expert.
+    topk_idx: Tensor  # [T, K]
+    num_experts: int  # Those past it only pad the last ranks.
+    num_spares: int  # B: the spare slots of a rank.
+
+
+class Arrival(NamedTuple):
+    """Experts' weights or gradients that the last dispatch has brought, in pieces."""
+
+    rows: Tensor
+    mapping: Tensor  # int32 [R, B]: the expert in each spare slot, or -1.
+    experts_per_rank: int
+    adds: bool
+
+
 class Request(NamedTuple):
     """The part of a dispatch or combine that changes from call to call."""
 
@@ -99,6 +117,20 @@ class Backend(Protocol):
         With a map they are int64: each token's experts in ascending order, and then -1. The last is
         `TOO_MANY_EXPERTS` if some do not fit, and a given id that is out of range keeps its place,
         so that the dispatch reports it. A slot without an expert weighs 0.
+        """
+
+    def lend(self, demand: Demand) -> tuple[Tensor, Tensor]:
+        """The mapping of `spec.balancing.lend`, and int64 ids [T, K]. It is local.
+
+        These ids count L + B groups for each rank: its own experts, and right after them its spare
+        slots. A given id that is out of range stays so, for the dispatch to report.
+        """
+
+    def place(self, arrival: Arrival, target: Tensor, num_sms: int) -> None:
+        """Puts what has arrived into the rows of `target` that the mapping names. It is local.
+
+        Weights come once for each expert, in ascending order, and are copied to this rank's slots.
+        Gradients come in the order of the mapping, and are added to this rank's experts in it.
         """
 
     def prepare(self, call: Call, form: Form) -> Step:

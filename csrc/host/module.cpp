@@ -1,4 +1,5 @@
 // The Python bindings: deep_ep_fast.cuda._native. `_native.pyi` lists them with their types.
+#include "../balance.h"
 #include "binding.h"
 #include "dump_writer.h"
 #include "endpoint.h"
@@ -39,6 +40,33 @@ void read_maps(Queue& queue, u64 stream, const Fields& given, const Fields& resu
   local.by_ranks = divisor(1), local.experts_per_rank = num_experts, args.reads_maps = true;
   blocks = std::min(blocks, num_tokens / (kElasticThreads / 32) + 1);
   queue.launch_apart(stream, "plan", {blocks, kElasticThreads, 0}, &args);
+}
+
+// In order with the queue's other kernels, since it reads rows that a later call may write again.
+void launch_balance(Queue& queue, u64 stream, u32 blocks, BalanceArgs args) {
+  Batch batch(queue, stream, Replays::kOrdered);
+  batch.launch_local("balance", {blocks, kElasticThreads, sizeof(BalanceTables)}, &args);
+}
+
+// The tensors: the mapping, the given ids, the new ids and the counts.
+void lend(Queue& queue, u64 stream, const Fields& tensors, u32 num_spares, u32 experts_per_rank,
+          u32 num_experts, u32 num_ids, u32 index_bytes, u32 num_nodes, u32 blocks) {
+  launch_balance(queue, stream, std::min(blocks, num_ids / kElasticThreads + 1),
+                 {kLend, tensors[0], num_spares, experts_per_rank, tensors[1], tensors[2],
+                  tensors[3], num_experts, num_ids, index_bytes, num_nodes});
+}
+
+// The tensors: the mapping, the rows that have arrived and the target.
+void place(Queue& queue, u64 stream, const Fields& tensors, u32 num_spares, u32 experts_per_rank,
+           u64 row_bytes, bool adds, ElementType element, u32 blocks) {
+  BalanceArgs args{adds ? kAddSlots : kFillSlots,
+                   tensors[0],
+                   num_spares,
+                   experts_per_rank,
+                   tensors[1],
+                   tensors[2]};
+  args.row_bytes = row_bytes, args.element = element;
+  launch_balance(queue, stream, std::min<u64>(blocks, row_bytes / 16 / kElasticThreads + 1), args);
 }
 
 std::unique_ptr<Allocation> trial_memory(int device, HandleKind kind) {
@@ -212,6 +240,8 @@ void bind_queues(py::module_& module) {
       .def("exchange_headers", &exchange_headers, WithoutGil())
       .def("layout", &layout, WithoutGil())
       .def("read_maps", &read_maps, WithoutGil())
+      .def("lend", &lend, WithoutGil())
+      .def("place", &place, WithoutGil())
       .def("include", &Queue::include, WithoutGil())
       .def("include_replays_on", &Queue::include_replays_on, WithoutGil())
       .def("await_idle", &Queue::await_idle, WithoutGil())

@@ -34,7 +34,7 @@ from ..cuda.torch_calls import StreamId
 from ..diagnosis import contexts
 from ..diagnosis.flight_recorder import SITE_BITS, KnownSite
 from ..diagnosis.records import State
-from ..interface import Form, Request, Result, RoutingMaps, Step
+from ..interface import Arrival, Demand, Form, Request, Result, RoutingMaps, Step
 from ..routes import Routes
 from ..runtime.result_keeper import NOW
 from ..runtime.session import is_capturing
@@ -270,6 +270,16 @@ class Operation:
 
     def slots(self, maps: RoutingMaps) -> tuple[Tensor, Tensor | None]:
         return self._backend.slots(maps)
+
+    def lend(self, demand: Demand) -> tuple[Tensor, Tensor]:
+        made = self._backend.lend(demand)
+        self._results = *self._results, *made
+        return made
+
+    def place(self, arrival: Arrival, target: Tensor, num_sms: int) -> None:
+        # If the dispatch has just fallen back, the fast path would take its rows for lost.
+        backend = self._session.reference if self._session.has_fallen_back else self._backend
+        backend.place(arrival, target, num_sms)
 
     def barrier(self) -> None:
         call = self._bare_call(self._policy.label(self._backend.name))

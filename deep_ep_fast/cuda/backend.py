@@ -11,14 +11,14 @@ from deep_ep_reference.low_latency import expert_shape
 from deep_ep_reference.tensors import Fields
 
 from .. import settings
-from ..interface import COMBINES, Form, RoutingMaps, Step
+from ..interface import COMBINES, Arrival, Demand, Form, RoutingMaps, Step
 from ..rdma.geometry import RdmaGeometry, chunk_grid
 from ..rdma.network import Network, needs_all_links
 from . import _native, decode_steps, throughput, torch_calls
 from .arena import Arena
 from .decode import Decode
 from .geometry import Geometry, warp_buffer_bytes
-from .launcher import Launcher, describe
+from .launcher import Launcher, describe, element_of
 
 _FEW_SMS = 8  # With more, the rings are as fast as a local copy and a pull.
 
@@ -85,6 +85,24 @@ class FastBackend:
         launcher.endpoint.read_maps(launcher.current_stream(), *tensors, *sizes, self.max_blocks)
         ids: Any = given if made is None else made
         return ids, weights
+
+    def lend(self, demand: Demand) -> tuple[Tensor, Tensor]:
+        new, (counts, given, num_experts, num_spares) = torch_calls.allocator(), demand
+        num_ranks, launcher = self.topology.num_ranks, self.launcher
+        mapping = new((num_ranks, num_spares), (num_spares, 1), torch.int32)
+        ids = new(tuple(given.shape), (max(given.shape[1], 1), 1), torch.int64)
+        experts = num_spares, counts.shape[1] // num_ranks, num_experts
+        sizes = given.numel(), given.element_size(), len(self.topology.nodes), self.max_blocks
+        tensors = mapping, given, ids, counts
+        launcher.endpoint.lend(launcher.current_stream(), tensors, *experts, *sizes)
+        return mapping, ids
+
+    def place(self, arrival: Arrival, target: Tensor, num_sms: int) -> None:
+        rows, mapping, per_rank, adds = arrival
+        sizes = mapping.shape[1], per_rank, target.shape[1] * target.element_size()
+        how = adds, element_of(target.dtype), min(num_sms, self.max_blocks)
+        tensors, launcher = (mapping, rows, target), self.launcher
+        launcher.endpoint.place(launcher.current_stream(), tensors, *sizes, *how)
 
     def prepare(self, call: Call, form: Form) -> Step:
         if self._is_rail_only:

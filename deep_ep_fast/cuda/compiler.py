@@ -27,7 +27,10 @@ PROGRAMS = {  # Source files, and the kernels that every variant has.
         *("decode_dispatch", "decode_combine", "padded_dispatch", "padded_combine"),
         *("fp4_dispatch", "overlapped_combine", "mask"),
     ),
-    "local": ("expand", "reduce", "address_returns", "index_returns", "sum_nodes", "sum_returns"),
+    "local": (
+        *("expand", "reduce", "address_returns", "index_returns", "sum_nodes", "sum_returns"),
+        "balance",
+    ),
 }
 OLDEST_ARCHITECTURE = 80
 # Stated in full, since exact sums depend on them. CuPy's own RawModule would flush denormals.

@@ -54,6 +54,14 @@ def of_slots(got: Tensors, wanted: Tensors) -> Difference | None:
     return _first(("topk_idx", "topk_weights"), got, wanted)
 
 
+def of_loans(got: Tensors, wanted: Tensors) -> Difference | None:
+    return _first(("the mapping", "the new topk_idx"), got, wanted)
+
+
+def of_experts(got: Tensor, wanted: Tensor, are_sums: bool) -> Difference | None:
+    return _first(["gradients" if are_sums else "slots"], [got], [wanted], is_sum=are_sums)
+
+
 def of_results(
     call: Call, form: Form, request: Request, got: Result, wanted: Result
 ) -> Difference | None:

@@ -8,8 +8,9 @@ from torch import Tensor
 from deep_ep_reference import Call, Payload, ReferenceBackend
 from deep_ep_reference.validation import TOO_MANY_EXPERTS
 
-from ..interface import COMBINES, Form, Request, Result, RoutingMaps, Step
+from ..interface import COMBINES, Arrival, Demand, Form, Request, Result, RoutingMaps, Step
 from ..routes import Routes
+from . import reference_balancing
 
 
 class Reference(ReferenceBackend):
@@ -22,6 +23,12 @@ class Reference(ReferenceBackend):
             return ids, None
         columns = ids.long().clamp(0, probs.shape[1] - 1)
         return ids, probs.detach().gather(1, columns).masked_fill(columns != ids, 0)
+
+    def lend(self, demand: Demand) -> tuple[Tensor, Tensor]:
+        return reference_balancing.lend(self._topology, demand)
+
+    def place(self, arrival: Arrival, target: Tensor, num_sms: int) -> None:
+        reference_balancing.place(self._topology.rank, arrival, target)
 
     def prepare(self, call: Call, form: Form) -> Step:
         step = self._combine if call.kind in COMBINES else self._dispatch

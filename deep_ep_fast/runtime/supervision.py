@@ -15,7 +15,7 @@ from torch import Tensor
 from deep_ep_reference import Call, CallerStats, CheckFailed, EPError, Layout, PeerTimeout
 from deep_ep_reference.low_latency import finished
 
-from ..interface import Backend, Form, Request, Result, RoutingMaps, Step
+from ..interface import Arrival, Backend, Demand, Form, Request, Result, RoutingMaps, Step
 from . import comparison
 from .reference import Reference
 
@@ -38,6 +38,12 @@ class _Supervised(ABC):
 
     def slots(self, maps: RoutingMaps) -> tuple[Tensor, Tensor | None]:
         return self._fast.slots(maps)
+
+    def lend(self, demand: Demand) -> tuple[Tensor, Tensor]:
+        return self._fast.lend(demand)
+
+    def place(self, arrival: Arrival, target: Tensor, num_sms: int) -> None:
+        self._fast.place(arrival, target, num_sms)
 
     def prepare(self, call: Call, form: Form) -> Step:
         return partial(self._step, call, form)
@@ -117,6 +123,18 @@ class CheckBackend(_Supervised):
         if difference := comparison.of_slots(got, self._reference.slots(maps)):
             raise CheckFailed(f"reading routing_map and probs: {difference.text}.")
         return got
+
+    def lend(self, demand: Demand) -> tuple[Tensor, Tensor]:
+        got = super().lend(demand)
+        if difference := comparison.of_loans(got, self._reference.lend(demand)):
+            raise CheckFailed(f"planning spare experts: {difference.text}.")
+        return got
+
+    def place(self, arrival: Arrival, target: Tensor, num_sms: int) -> None:
+        self._reference.place(arrival, wanted := target.clone(), num_sms)
+        super().place(arrival, target, num_sms)
+        if difference := comparison.of_experts(target, wanted, arrival.adds):
+            raise CheckFailed(f"placing spare experts: {difference.text}.")
 
     def _run(self, call: Call, attempt: Attempt) -> Any:
         got = self._run_fast(call, attempt)

@@ -16,6 +16,7 @@ from .errors import (
 from .interface import CALLED_BY, EXPANDED_DISPATCH, Signature
 
 TOO_MANY_EXPERTS = -0x70000001  # The id that stands for those experts of a map which fit no slot.
+BAD_MAPPING = -0x70000002  # The id by which an `lb_` call reports a mapping that is out of range.
 # A layer pads its experts to a multiple of the ranks, and adds this to ids that are past its own.
 PAST_THE_EXPERTS = -0x60000000
 
@@ -127,6 +128,10 @@ def bad_expert_id(
         return ArgumentError(
             f"routing_map[{token}] names more than {slot + 1} experts. The limit is 64, or for a "
             "map from indices_to_map the K of its ids."
+        )
+    if value == BAD_MAPPING:
+        return ArgumentError(
+            "redundancy_mapping has an entry that is neither -1 nor an expert of the node."
         )
     if 0 <= (given := value - PAST_THE_EXPERTS) < 1 << 24:
         return ArgumentError(

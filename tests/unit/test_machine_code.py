@@ -27,6 +27,7 @@ BUDGETS = {
     "(pcie-)?throughput/gather_.*": (128, 16),
     "decode/.*_(dispatch|combine)": (128, 16),
     "decode/mask": (32, 0),
+    "local/balance": (64, 0),
     "local/expand": (88, 0),
     "local/(reduce|sum_nodes|sum_returns)": (128, 0),
     "local/(address|index)_returns": (40, 0),

@@ -12,6 +12,7 @@ Read the modules in this order:
     hybrid       `HybridEPBuffer`: the same, routed by a map of all experts
     low_latency  `Buffer.low_latency_dispatch` and `low_latency_combine`, with masks
     fp8, fp4     the casts that a low-latency dispatch applies
+    balancing    spare experts: the `lb_` calls, and the layer's plan
 
 Sizes:
 
@@ -57,6 +58,6 @@ to both ranks, so it gets the sum of two rows:
 [[[10.0], [220.0]], [[300.0]]]
 """
 
-from . import elastic, fp4, fp8, hybrid, low_latency, rows, throughput
+from . import balancing, elastic, fp4, fp8, hybrid, low_latency, rows, throughput
 
-__all__ = ["elastic", "fp4", "fp8", "hybrid", "low_latency", "rows", "throughput"]
+__all__ = ["balancing", "elastic", "fp4", "fp8", "hybrid", "low_latency", "rows", "throughput"]
