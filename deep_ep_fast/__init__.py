@@ -15,6 +15,7 @@ from deep_ep_reference import (
 )
 
 from .alias import install_alias
+from .api.allocator import BufferAllocator
 from .api.base import BufferBase
 from .api.buffer import Buffer
 from .api.config import Config
@@ -48,6 +49,7 @@ __all__ = [
     "ArgumentError",
     "BackendUnavailable",
     "Buffer",
+    "BufferAllocator",
     "BufferBase",
     "CapacityError",
     "CheckFailed",

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from deep_ep_reference.interface import CALLED_BY
+
 from . import settings
 
 
@@ -23,6 +25,16 @@ class Policy:
         if self.on_timeout in ("mask", "fallback"):
             return f"{backend} with on_timeout={self.on_timeout}"
         return backend
+
+
+@dataclass(frozen=True, eq=False)
+class NamedPolicy(Policy):
+    """Ranks compare its label, and calls are prepared by its identity, so names cost no word."""
+
+    caller: str = ""
+
+    def label(self, backend: str) -> str:
+        return super().label(backend) + CALLED_BY + self.caller
 
 
 LABELS = {

@@ -3,25 +3,28 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from deep_ep_reference import BARRIER, ArgumentError
 
 from . import arguments
+from .allocator import BufferAllocator
 from .base import Options, PreviousEvent, Rows
 from .compiling import outside_compiled_code
 from .deferred import DeferredDispatch, finish_combine
-from .elastic_core import COMBINE, V2Buffer, dispatch_kind, received
+from .elastic_core import COMBINE, dispatch_kind, received
 from .elastic_handle import EPHandle
 from .events import EventOverlap
 from .operation import Operation
+from .spare_slots import SpareSlots
 
 _NEEDS_ASYNC = "defer_epilogue leaves the wait to the event. Pass async_with_compute_stream=True."
 
 
 @outside_compiled_code
-class EPBuffer(V2Buffer):
+class EPBuffer(SpareSlots):
     """Routes tokens by their expert ids. A call can leave its second half to its event's wait.
 
     All ranks build a group's first buffer together. Later ones, of any class, are local.
@@ -31,8 +34,9 @@ class EPBuffer(V2Buffer):
 
     Args:
         group: A gloo or NCCL process group, or a wrapper around one.
-        num_bytes, hidden, num_topk, use_fp8_dispatch, lb_allocation_plan_or_num_bytes: No effect.
-            Memory is taken as needed.
+        num_bytes, hidden, num_topk, use_fp8_dispatch: No effect. Memory is taken as needed.
+        lb_allocation_plan_or_num_bytes: A `BufferAllocator`, whose tensors become real ones on the
+            buffer's GPU. A number has no effect.
         num_max_tokens_per_rank: The default M. With 0, a call with a host sync has no limit.
         deterministic: No effect: results are always deterministic.
         allow_hybrid_mode: Lets a combine sum within each node first.
@@ -62,7 +66,7 @@ class EPBuffer(V2Buffer):
         hidden: int = 0,
         num_topk: int = 0,
         use_fp8_dispatch: bool = False,
-        lb_allocation_plan_or_num_bytes: int = 0,
+        lb_allocation_plan_or_num_bytes: BufferAllocator | int = 0,
         deterministic: bool = False,
         allow_hybrid_mode: bool = True,
         allow_multiple_reduction: bool = True,
@@ -89,6 +93,10 @@ class EPBuffer(V2Buffer):
         self.explicitly_destroy = explicitly_destroy
         options = Options(backend, timeout, startup_timeout, on_timeout, node_id)
         self._start(group, num_bytes, num_max_tokens_per_rank, options)
+        if isinstance(lb_allocation_plan_or_num_bytes, BufferAllocator):
+            fast, usual = self._session.fast, "cuda" if torch.cuda.is_available() else "cpu"
+            device = torch.device(usual) if fast is None else fast.device
+            lb_allocation_plan_or_num_bytes._materialize(device)
 
     def dispatch(
         self,

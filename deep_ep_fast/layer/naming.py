@@ -1,7 +1,6 @@
 """Gives a layer's calls the names that its user knows: method, line, pass and layer."""
 
 import sys
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from deep_ep_reference import Call, Signature
@@ -11,7 +10,7 @@ from ..api.base import BufferBase
 from ..api.operation import Operation
 from ..cuda import reports
 from ..diagnosis.flight_recorder import KnownSite
-from ..policy import LABELS, Policy
+from ..policy import LABELS, NamedPolicy, Policy
 
 _LIBRARIES = ("deep_ep_fast", "torch")
 
@@ -23,22 +22,12 @@ class Step(NamedTuple):
     is_backward: bool = False
 
 
-@dataclass(frozen=True, eq=False)
-class _NamedPolicy(Policy):
-    """Ranks compare its label, and calls are prepared by its identity, so names cost no word."""
-
-    caller: str = ""
-
-    def label(self, backend: str) -> str:
-        return super().label(backend) + CALLED_BY + self.caller
-
-
 class Names:
     """Opens the operations of one layer, which `layer` describes, as in "layer 'blocks.3'"."""
 
     def __init__(self, buffer: BufferBase, layer: str, methods: tuple[str, ...]) -> None:
         self._buffer, self._layer = buffer, layer
-        self._policies: dict[tuple[Policy, Step], _NamedPolicy] = {}
+        self._policies: dict[tuple[Policy, Step], NamedPolicy] = {}
         self._lines: dict[str, str] = {}
         # Now, since a rank must be able to name a step that only its peer has reached.
         for step in (Step(method, back) for method in methods for back in (False, True)):
@@ -49,7 +38,7 @@ class Names:
         """`name` is that of the buffer's operation."""
         key = self._buffer._policy, step  # `recover` may replace the buffer's policy.
         if (policy := self._policies.get(key)) is None:
-            policy = self._policies[key] = _NamedPolicy(**vars(key[0]), caller=self._caller(step))
+            policy = self._policies[key] = NamedPolicy(**vars(key[0]), caller=self._caller(step))
         # Autograd's threads have no frame of the user's, so the last forward pass lends its line.
         if not step.is_backward:
             self._lines[step.method] = _users_line()
