@@ -52,6 +52,7 @@ class Sizes:
     alignment: int
     max_tokens: int | None
     max_rows: int | None
+    num_spares: int = 0  # The last of the groups.
 
     @property
     def num_slots(self) -> int:

@@ -9,9 +9,10 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from deep_ep_reference import ArgumentError
 
-from ..api.arguments import MAX_EXPERTS, MAX_TOKENS, whole_number
+from ..api.arguments import MAX_EXPERTS, MAX_TOKENS, whole_number, within_limit
 from ..api.elastic_core import MAX_ROWS
-from . import ops
+from . import balancing_ops, ops
+from .balancing import BalancedLayer
 from .calls import Layer, LayerBuffer, Sizes
 from .overlap import Pending
 from .route import Route
@@ -33,6 +34,8 @@ class ExpertParallel:
             fixed size, and the host never waits.
         max_rows: With `max_tokens`, that size: a multiple of `alignment`. Rows that would lie past
             it are dropped, and `route.overflowed` tells of them.
+        spare_experts: B, the same on all ranks. Each call may then lend the busiest ranks' experts
+            to B slots on each other rank of their node. See docs/balancing.md.
         name: Ranks compare it in every call, and reports give it.
         fp8: Whether dispatch sends tokens as FP8, with a scale for each 128 channels. The rows keep
             the tokens' type, and gradients pass as if nothing were rounded.
@@ -53,16 +56,18 @@ class ExpertParallel:
         alignment: int = 16,
         max_tokens: int | None = None,
         max_rows: int | None = None,
+        spare_experts: int = 0,
         name: str | None = None,
         fp8: bool = False,
         num_sms: int = 0,
         **options: Any,
     ) -> None:
         def check() -> None:
-            nonlocal num_experts, alignment, max_tokens, max_rows, num_sms
+            nonlocal num_experts, alignment, max_tokens, max_rows, spare_experts, num_sms
             num_experts = whole_number("num_experts", num_experts, 1, MAX_EXPERTS)
             alignment = whole_number("alignment", alignment, 1)
             num_sms = whole_number("num_sms", num_sms, 0)
+            spare_experts = whole_number("spare_experts", spare_experts, 0, MAX_EXPERTS)
             if max_tokens is not None:
                 max_tokens = whole_number("max_tokens", max_tokens, 0, MAX_TOKENS)
             if max_rows is not None:
@@ -80,9 +85,13 @@ class ExpertParallel:
         per_rank = -(-num_experts // buffer.num_ranks)
         first, end = (min((buffer.rank + step) * per_rank, num_experts) for step in (0, 1))
         self.local_experts, self.num_local_experts = slice(first, end), end - first
-        self._num_groups = self.num_local_experts
-        sizes = Sizes(buffer._topology, per_rank, self._num_groups, alignment, max_tokens, max_rows)
-        self._layer = Layer(buffer, sizes, num_experts, name, num_sms, bool(fp8))
+        self._num_groups, self.spare_experts = self.num_local_experts + spare_experts, spare_experts
+        groups = per_rank + spare_experts, self._num_groups
+        sizes = Sizes(buffer._topology, *groups, alignment, max_tokens, max_rows, spare_experts)
+        if spare_experts:
+            within_limit("the number of experts and spare experts", sizes.num_slots, MAX_EXPERTS)
+        kind = BalancedLayer if spare_experts else Layer
+        self._layer = kind(buffer, sizes, num_experts, name, num_sms, bool(fp8))
         self._sizes, self._key = ops.register(self._layer)
 
     def __deepcopy__(self, _memo: object) -> "ExpertParallel":
@@ -102,21 +111,26 @@ class ExpertParallel:
         Returns:
             rows: `[N, H]`, grouped by local expert.
             offsets: int32 `[L]`: where each expert's rows end, as torch's `grouped_mm` takes them.
+                B more follow with spare experts, whose rows only our `grouped_mm` can multiply.
             route: A `Route` for `grouped_mm` and `combine`.
 
         Raises:
             EPError: As `ElasticBuffer.dispatch`.
         """
         self._require_tensors("dispatch", x=x, topk_idx=topk_idx, topk_weights=topk_weights)
-        rows, weights, words, summary = ops.dispatch(
+        op = balancing_ops.dispatch if self.spare_experts else ops.dispatch
+        rows, weights, words, summary, *plan = op(
             x, topk_idx, topk_weights.float(), self._sizes, self._key
         )
         offsets, counts, overflowed = summary.split([self._num_groups, self._num_groups, 1])
         num_tokens, topk = topk_idx.shape
-        return rows, offsets, Route(weights, words, num_tokens, topk, offsets, counts, overflowed)
+        route = Route(weights, words, num_tokens, topk, offsets, counts, overflowed, *plan)
+        return rows, offsets, route
 
     def grouped_mm(self, rows: Tensor, weight: Tensor, route: Route) -> Tensor:
         """Multiplies each group of rows by its expert's matrix, under autocast in its type.
+
+        With spare experts all ranks must call it, since it fetches the matrices that are lent.
 
         Args:
             rows: `[N, in]`, in the order of the dispatch's rows.
@@ -130,7 +144,11 @@ class ExpertParallel:
         Raises:
             ArgumentError: A wrong shape, type or sharding. The peers raise it in their next call.
         """
-        if not isinstance(route, Route) or route.offsets is None:
+        if (
+            not isinstance(route, Route)
+            or route.offsets is None
+            or route.offsets.shape[0] != self._num_groups
+        ):
             self._layer.refuse("grouped_mm", "route must be the Route that dispatch returned.")
         if hasattr(weight, "placements"):
             weight = self._local_shard(weight)
@@ -139,10 +157,17 @@ class ExpertParallel:
             dtype = torch.get_autocast_dtype(rows.device.type)
             rows, weight = rows.to(dtype), weight.to(dtype)
         self._check_factors(rows, weight)
+        offsets = route.offsets
+        if self.spare_experts:
+            if torch.compiler.is_compiling() or route.lends:
+                plan = offsets, route.mapping, route.lends, self._key
+                product: Tensor = balancing_ops.grouped_mm(rows, weight, *plan)
+                return product
+            offsets = offsets[: self.num_local_experts]
         # Torch's kernels need a group and a row. This product has the same gradients, all zero.
         if weight.shape[0] == 0 or (not torch.compiler.is_compiling() and rows.shape[0] == 0):
             return rows @ weight[:1].sum(0, dtype=weight.dtype)
-        return torch._grouped_mm(rows, weight, offs=route.offsets)
+        return torch._grouped_mm(rows, weight, offs=offsets)
 
     def combine(self, rows: Tensor, route: Route, *, apply_weights: bool = True) -> Tensor:
         """Sums each token's rows, times their router weights. All ranks must call it.

@@ -17,16 +17,16 @@ from deep_ep_reference import EPError
 from .calls import Layer, Sizes
 
 # Inductor's own CUDA graphs would replay the step of whichever layer they were recorded with.
-_TAGS = (torch.Tag.cudagraph_unsafe,)
+TAGS = (torch.Tag.cudagraph_unsafe,)
 _keys = itertools.count()
 _LAYERS: "weakref.WeakValueDictionary[int, Layer]" = weakref.WeakValueDictionary()
-_SIZES: dict[str, Sizes] = {}
+SIZES: dict[str, Sizes] = {}
 
 
 def register(layer: Layer) -> tuple[str, Tensor]:
     """The ops' `sizes` and `key`."""
     number, sizes = next(_keys), str(layer.sizes)
-    _LAYERS[number], _SIZES[sizes] = layer, layer.sizes
+    _LAYERS[number], SIZES[sizes] = layer, layer.sizes
     with torch.inference_mode(False):  # It is saved for backward passes.
         return sizes, torch.tensor([number], device="cpu")
 
@@ -37,7 +37,7 @@ def find(key: Tensor) -> Layer:
     return found
 
 
-@torch.library.custom_op("deep_ep_fast::dispatch", mutates_args=(), tags=_TAGS)
+@torch.library.custom_op("deep_ep_fast::dispatch", mutates_args=(), tags=TAGS)
 def dispatch(
     x: Tensor, topk_idx: Tensor, topk_weights: Tensor, sizes: str, key: Tensor
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -45,9 +45,10 @@ def dispatch(
     return rows, weights, words, summary
 
 
-@dispatch.register_fake
-def _(x: Tensor, topk_idx: Tensor, _: Tensor, sizes: str, key: Tensor) -> tuple[Tensor, ...]:
-    found, (num_tokens, topk) = _SIZES[sizes], topk_idx.shape
+def fake_dispatch(
+    x: Tensor, topk_idx: Tensor, _: Tensor, sizes: str, key: Tensor
+) -> tuple[Tensor, ...]:
+    found, (num_tokens, topk) = SIZES[sizes], topk_idx.shape
     if found.max_tokens is not None:
         layout = found.layout(topk)
         num_words, num_rows = layout.plan_ends[0].word(num_tokens), layout.num_fixed_expanded
@@ -62,7 +63,7 @@ def _(x: Tensor, topk_idx: Tensor, _: Tensor, sizes: str, key: Tensor) -> tuple[
     )
 
 
-@torch.library.custom_op("deep_ep_fast::dispatch_backward", mutates_args=(), tags=_TAGS)
+@torch.library.custom_op("deep_ep_fast::dispatch_backward", mutates_args=(), tags=TAGS)
 def _dispatch_backward(
     rows: Tensor, weights: Tensor, words: Tensor, key: Tensor, num_tokens: int, topk: int
 ) -> tuple[Tensor, Tensor]:
@@ -77,20 +78,21 @@ def _(
     return rows.new_empty(num_tokens, rows.shape[1]), weights.new_empty(num_tokens, topk)
 
 
-def _remember_dispatch(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+def remember_dispatch(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     ctx.shape = inputs[1].shape
     ctx.save_for_backward(output[2], inputs[-1])
 
 
-def _differentiate_dispatch(ctx: Any, rows: Tensor, weights: Tensor, *_: Tensor) -> tuple[Any, ...]:
+def differentiate_dispatch(ctx: Any, rows: Tensor, weights: Tensor, *_: Tensor) -> tuple[Any, ...]:
     tokens, topk_weights = _dispatch_backward(rows, weights, *ctx.saved_tensors, *ctx.shape)
     return tokens, None, topk_weights, None, None
 
 
-dispatch.register_autograd(_differentiate_dispatch, setup_context=_remember_dispatch)
+dispatch.register_fake(fake_dispatch)
+dispatch.register_autograd(differentiate_dispatch, setup_context=remember_dispatch)
 
 
-@torch.library.custom_op("deep_ep_fast::combine", mutates_args=(), tags=_TAGS)
+@torch.library.custom_op("deep_ep_fast::combine", mutates_args=(), tags=TAGS)
 def combine(
     rows: Tensor,
     weights: Tensor | None,
@@ -109,7 +111,7 @@ def _(rows: Tensor, weights: Any, words: Tensor, key: Tensor, num_tokens: int, *
     return rows.new_empty(num_tokens, rows.shape[1])
 
 
-@torch.library.custom_op("deep_ep_fast::combine_backward", mutates_args=(), tags=_TAGS)
+@torch.library.custom_op("deep_ep_fast::combine_backward", mutates_args=(), tags=TAGS)
 def _combine_backward(
     tokens: Tensor, words: Tensor, key: Tensor, topk: int, num_rows: int
 ) -> Tensor:

@@ -18,6 +18,9 @@ class Route:
         offsets: int32 `[L]`: where each group of rows ends, with its padding.
         counts: int32 `[L]`: each group's rows, without padding.
         overflowed: int32 `[1]`: 1 if `max_rows` has dropped a row on this rank, and otherwise 0.
+        mapping: With B spare experts, int32 `[R, B]`: the expert in each rank's slots, or -1.
+            `offsets` and `counts` then have L + B entries.
+        lends: With those, bool `[1]` on the CPU: False if the host knows that no slot is in use.
     """
 
     weights: Tensor
@@ -27,6 +30,8 @@ class Route:
     offsets: Tensor | None = None
     counts: Tensor | None = None
     overflowed: Tensor | None = None
+    mapping: Tensor | None = None
+    lends: Tensor | None = None
 
     def __iter__(self) -> Iterator[Any]:
         return iter((self.weights, self.words, self.num_tokens, self.topk))
