@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 Record = dict[str, Any]  # suite, subject, model, routing, tokens, sms, and figures by name.
 FLOOR = "plain copy"
+IMBALANCE = "busiest rank, % of the mean"
 
 _COLUMNS = ("subject", "model", "routing", "tokens", "sms")
 _Key = TypeVar("_Key")
@@ -47,6 +48,7 @@ def write(run: dict[str, Any], folder: Path) -> None:
             ("low-latency", "elastic-decoding", "throughput"),
             folder / "time_by_tokens.png",
         )
+        _plot_imbalance(run, folder / "time_by_imbalance.png")
     except ImportError:
         print("The plots need matplotlib.", file=sys.stderr)
 
@@ -81,6 +83,26 @@ def _plot(run: dict[str, Any], axis: str, label: str, suites: tuple[str, ...], p
         axes.set_ylim(bottom=0)
     else:
         axes.loglog()
+    axes.grid(alpha=0.3)
+    axes.legend(fontsize="x-small")
+    figure.savefig(path, dpi=100)
+
+
+def _plot_imbalance(run: dict[str, Any], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(8, 4), layout="constrained")
+    axes = figure.subplots()
+    records = [record for record in run["records"] if record["suite"] == "balancing"]
+    for subject, own in _group(records, lambda record: record["subject"]).items():
+        series = sorted((record["figures"] for record in own), key=lambda one: one[IMBALANCE])
+        for call in (name for name in series[0] if IMBALANCE not in name):
+            points = [(one[IMBALANCE] / 100, one[call] / 1000) for one in series]
+            axes.plot(*zip(*points, strict=True), "o-", label=f"{subject}: {call}")
+    if not axes.lines:
+        return
+    axes.set(xlabel="rows of the busiest rank / the mean, unbalanced", title=caption(run))
+    axes.set(ylabel="ms a step", ylim=(0, None))
     axes.grid(alpha=0.3)
     axes.legend(fontsize="x-small")
     figure.savefig(path, dpi=100)

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
+import balancing
 import classes
 import decoding
 import gemm_overlap
@@ -61,6 +62,7 @@ SUITES = {
     "ep-host": Suite(partial(host.elastic, name="EPBuffer"), "EPBuffer", sweeps.smallest_decoding),
     "hybrid-host": Suite(host.hybrid, "ExpertParallel", sweeps.smallest_decoding),
     "layer": Suite(layer.step, "ExpertParallel", sweeps.sm_counts),
+    "balancing": Suite(balancing.step, "ExpertParallel", sweeps.imbalances),
 }
 
 

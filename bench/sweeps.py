@@ -2,7 +2,7 @@
 
 from argparse import Namespace
 
-from workloads import MODELS, Workload
+from workloads import MODELS, Workload, granite_layers
 
 Setting = tuple[Workload, int]  # With the SMs a rank, or 0 where calls choose their own.
 
@@ -37,6 +37,13 @@ def largest_decoding(options: Namespace) -> list[Setting]:
 
 def decoding_sm_counts(options: Namespace) -> list[Setting]:
     return [(largest_decoding(options)[0][0], num_sms) for num_sms in options.sms]
+
+
+def imbalances(options: Namespace) -> list[Setting]:
+    """Uniform routing, and each recorded layer. With Qwen3's widths, unless that is left out."""
+    model = "qwen3" if "qwen3" in options.models else options.models[0]
+    routings = "uniform", *(f"layer {layer}" for layer in granite_layers())
+    return [(Workload(model, routing, options.tokens[0]), options.sms[0]) for routing in routings]
 
 
 def _first(options: Namespace, tokens: list[int]) -> Workload:

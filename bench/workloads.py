@@ -13,7 +13,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 ROUTINGS = ("uniform", "real")
-_GRANITE_EXPERTS, _GRANITE_LAYER = 32, 12
+GRANITE_EXPERTS, _GRANITE_LAYER = 32, 12
+_GRANITE = Path(__file__).with_name("granite_routing.npz")
 
 
 class Model(NamedTuple):
@@ -57,11 +58,20 @@ class Workload(NamedTuple):
         weights, ids = torch.rand(self.tokens, num_experts, device=device).topk(topk)
         if self.routing == "real":
             # Each of Granite's experts stands for a run of this model's, so ranks keep their skew.
-            run = num_experts // _GRANITE_EXPERTS
-            ids = self._granite_choices()[:, :topk].to(device) * run + ids % run
+            run = num_experts // GRANITE_EXPERTS
+            ids = (
+                granite_choices(_GRANITE_LAYER, self.tokens)[:, :topk].to(device) * run + ids % run
+            )
         return Batch(x, ids, weights)
 
-    def _granite_choices(self) -> Tensor:
-        with np.load(Path(__file__).with_name("granite_routing.npz")) as data:
-            layer = torch.from_numpy(data["topk_idx"][list(data["layers"]).index(_GRANITE_LAYER)])
-        return layer[(torch.arange(self.tokens) + 512 * dist.get_rank()) % len(layer)].long()
+
+def granite_layers() -> list[int]:
+    with np.load(_GRANITE) as data:
+        return [*map(int, data["layers"])]
+
+
+def granite_choices(layer: int, num_tokens: int) -> Tensor:
+    """This rank's `topk_idx`."""
+    with np.load(_GRANITE) as data:
+        ids = torch.from_numpy(data["topk_idx"][granite_layers().index(layer)])
+    return ids[(torch.arange(num_tokens) + 512 * dist.get_rank()) % len(ids)].long()
