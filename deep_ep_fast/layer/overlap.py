@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
+from deep_ep_reference import ArgumentError
+
 _Result = TypeVar("_Result")
 
 
@@ -16,6 +18,7 @@ class Pending(Generic[_Result]):
 
     def __init__(self, call: Callable[..., _Result], *arguments: Any, **keywords: Any) -> None:
         self._done: Any = None
+        self._hooks = _saved_tensor_hooks()
         first = arguments[0]
         if torch.compiler.is_compiling() or not (isinstance(first, Tensor) and first.is_cuda):
             self._result = call(*arguments, **keywords)
@@ -33,7 +36,16 @@ class Pending(Generic[_Result]):
 
         Returns:
             What `dispatch` or `combine` returns.
+
+        Raises:
+            ArgumentError: The call was started inside an activation checkpoint that has ended.
         """
+        # `_OnThisStream` guards only the checkpoint that it runs in.
+        if self._hooks is not None and self._hooks != _saved_tensor_hooks():
+            raise ArgumentError(
+                "wait() must be inside the activation checkpoint (or saved_tensors_hooks) that"
+                " started the call, or the backward pass would recompute on the call's stream"
+            )
         result: Any = self._result
         if self._done is None:
             return self._result
@@ -71,5 +83,14 @@ def _side_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device, priority=-1)
 
 
+def _saved_tensor_hooks() -> object:
+    """Each activation checkpoint has its own."""
+    if torch.compiler.is_compiling():
+        return None
+    return torch._C._autograd._top_saved_tensors_default_hooks(True)
+
+
 def _on_gpu(values: object) -> list[Tensor]:
-    return [one for one in tree_leaves(values) if isinstance(one, Tensor) and one.is_cuda]
+    """A DTensor has no `record_stream`. It is left for the call to refuse."""
+    tensors = [one for one in tree_leaves(values) if isinstance(one, Tensor)]
+    return [one for one in tensors if one.is_cuda and not hasattr(one, "placements")]

@@ -283,6 +283,14 @@ def test_micro_batches_can_overlap(rank, max_tokens, recomputes):
 
 
 @on_ranks(2, fresh=False)
+def test_a_call_that_a_checkpoint_started_is_not_awaited_outside_it(cpu):
+    parallel, (x, *routing) = new_layer(cpu, 4), tokens(cpu, [[0, 3]])
+    pending = checkpoint(parallel.start_dispatch, x.requires_grad_(), *routing, use_reentrant=False)
+    with pytest.raises(ep.ArgumentError, match="inside the activation checkpoint"):
+        pending.wait()
+
+
+@on_ranks(2, fresh=False)
 def test_the_callers_stream_runs_on_while_a_started_combine_waits_for_a_peer(gpu):
     parallel, (x, *routing) = new_layer(gpu, 4), tokens(gpu, [[0, 3]])
     for delay in (0, 0, 0, 2):  # Loading kernels and mapping memory may wait for the whole GPU.
