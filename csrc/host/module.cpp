@@ -43,6 +43,14 @@ void read_maps(Queue& queue, u64 stream, const Fields& given, const Fields& resu
 }
 
 // In order with the queue's other kernels, since it reads rows that a later call may write again.
+BalanceArgs balance_args(BalancePass pass, const Fields& tensors, u32 num_spares,
+                         u32 experts_per_rank) {
+  BalanceArgs args{};
+  args.pass = pass, args.num_spares = num_spares, args.experts_per_rank = experts_per_rank;
+  args.mapping = tensors[0], args.given = tensors[1], args.result = tensors[2];
+  return args;
+}
+
 void launch_balance(Queue& queue, u64 stream, u32 blocks, BalanceArgs args) {
   Batch batch(queue, stream, Replays::kOrdered);
   batch.launch_local("balance", {blocks, kElasticThreads, sizeof(BalanceTables)}, &args);
@@ -51,20 +59,17 @@ void launch_balance(Queue& queue, u64 stream, u32 blocks, BalanceArgs args) {
 // The tensors: the mapping, the given ids, the new ids and the counts.
 void lend(Queue& queue, u64 stream, const Fields& tensors, u32 num_spares, u32 experts_per_rank,
           u32 num_experts, u32 num_ids, u32 index_bytes, u32 num_nodes, u32 blocks) {
-  launch_balance(queue, stream, std::min(blocks, num_ids / kElasticThreads + 1),
-                 {kLend, tensors[0], num_spares, experts_per_rank, tensors[1], tensors[2],
-                  tensors[3], num_experts, num_ids, index_bytes, num_nodes});
+  BalanceArgs args = balance_args(kLend, tensors, num_spares, experts_per_rank);
+  args.counts = tensors[3], args.num_experts = num_experts, args.num_nodes = num_nodes;
+  args.num_ids = num_ids, args.index_bytes = index_bytes;
+  launch_balance(queue, stream, std::min(blocks, num_ids / kElasticThreads + 1), args);
 }
 
 // The tensors: the mapping, the rows that have arrived and the target.
 void place(Queue& queue, u64 stream, const Fields& tensors, u32 num_spares, u32 experts_per_rank,
            u64 row_bytes, bool adds, ElementType element, u32 blocks) {
-  BalanceArgs args{adds ? kAddSlots : kFillSlots,
-                   tensors[0],
-                   num_spares,
-                   experts_per_rank,
-                   tensors[1],
-                   tensors[2]};
+  BalanceArgs args =
+      balance_args(adds ? kAddSlots : kFillSlots, tensors, num_spares, experts_per_rank);
   args.row_bytes = row_bytes, args.element = element;
   launch_balance(queue, stream, std::min<u64>(blocks, row_bytes / 16 / kElasticThreads + 1), args);
 }
