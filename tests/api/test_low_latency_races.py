@@ -6,12 +6,11 @@ from unittest import mock
 
 import pytest
 import torch
-import torch.distributed as dist
 
 import deep_ep_fast as ep
 from decoding import Decoding, captured
 from deep_ep_fast.cuda import backend, decode
-from support import Batch, assert_same, dawdle, new_buffer, on_ranks
+from support import Batch, assert_same, dawdle, new_buffer, on_ranks, subgroup
 
 
 @on_ranks(4, fresh=False)
@@ -32,12 +31,7 @@ def test_delays_change_no_bit_and_no_row(rank):  # DeepEP#560
 @on_ranks(2)
 def test_two_groups_may_reach_their_calls_in_opposite_orders(gpu):
     """As two threads do. Each rank's first kernel waits for the peer's second."""
-    groups = (
-        gpu.group,
-        dist.new_group(
-            dist.get_process_group_ranks(gpu.group), backend="gloo", use_local_synchronization=True
-        ),
-    )
+    groups = (gpu.group, subgroup(gpu, [0, 1]))
     buffers = [ep.Buffer(group, backend="fast", timeout=5) for group in groups]
     batch, streams = Decoding(gpu), [torch.cuda.Stream() for _ in groups]
     for is_warm in (False, True, True):

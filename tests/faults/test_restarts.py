@@ -22,7 +22,7 @@ from deep_ep_fast.runtime import registry
 from deep_ep_reference import Progress, loopback
 from deep_ep_reference.rendezvous import rendezvous
 from faults import eventually, in_own_group, meet
-from support import TORCHRUN, Batch, new_buffer, on_ranks, raises_promptly
+from support import TORCHRUN, Batch, new_buffer, on_ranks, raises_promptly, subgroup
 
 
 class MortalStore:
@@ -233,8 +233,8 @@ def test_every_step_of_a_history_works_or_is_refused_at_once(rank, seed):
 
 @on_ranks(3)
 def test_a_collective_of_other_ranks_does_not_refuse_a_rebuild(cpu):
-    buffer, ranks = new_buffer(cpu), dist.get_process_group_ranks(cpu.group)
-    pair = dist.new_group(ranks[1:], use_local_synchronization=True) if cpu.index else None
+    buffer = new_buffer(cpu)
+    pair = subgroup(cpu, [1, 2]) if cpu.index else None
     if cpu.index > 0:  # Sends and receives count among gloo's collectives, most on the middle rank.
         dist.recv(torch.zeros(1), group=cpu.group, group_src=cpu.index - 1)
     if cpu.index < 2:

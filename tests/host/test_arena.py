@@ -217,12 +217,13 @@ def test_a_segment_is_not_confirmed_while_its_directory_is_out_of_reach(stub):
 @on_ranks(2)
 def test_memory_is_freed_only_once_the_peers_have_unmapped_it(stub):
     gpu = without_earlier_buffers(stub)
-    before = gpu.bytes_held()
+    before, mapped_before = gpu.bytes_held(), gpu.bytes_held(are_own=False)
     buffer = settled(stub)[0]
     held = gpu.bytes_held()
+    assert gpu.bytes_held(are_own=False) > mapped_before
     if stub.index == 0:
         buffer.destroy()
-        eventually(lambda: gpu.bytes_held(are_own=False) == 0)
+        eventually(lambda: gpu.bytes_held(are_own=False) == mapped_before)
         _native.await_background_releases(0.2)
         assert gpu.bytes_held() == held > before
     dist.barrier(stub.group)

@@ -10,6 +10,7 @@ from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import deep_ep_fast as ep
@@ -59,6 +60,16 @@ def on_ranks(num_ranks, fresh=True, timeout=120):
 
 def _call_body(rank, test, *arguments):
     test.__wrapped__(rank, *arguments)
+
+
+def subgroup(rank, indices):
+    """A gloo group of those ranks of `rank.group`. Only they call this."""
+    ranks = dist.get_process_group_ranks(rank.group)
+    # torch would name it by the number of groups that a process has, which differs in a pool.
+    name = f"{rank.group.group_name}/{indices}"
+    with mock.patch.object(dist.distributed_c10d, "_hash_ranks_to_str", return_value=name):
+        members = [ranks[index] for index in indices]
+        return dist.new_group(members, backend="gloo", use_local_synchronization=True)
 
 
 def options_for(rank):

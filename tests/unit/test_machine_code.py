@@ -147,5 +147,5 @@ def test_a_mutant_is_caught(mutant: str, tmp_path: Path) -> None:
     assert mutated.read_text().count(right) == 1
     mutated.write_text(mutated.read_text().replace(right, wrong))
     # The other entry points would only take time to compile.
-    main.write_text(re.sub(rf"(?m)^KERNEL\((?!{kernel},).*", "", main.read_text()))
+    main.write_text(re.sub(rf"(?ms)^KERNEL\((?!{kernel},).*?}}$", "", main.read_text()))
     assert fault in "\n".join(faults_in(name, compile_program(program, csrc)[kernel]))
