@@ -5,6 +5,7 @@ import math
 import os
 import tempfile
 from collections.abc import Collection
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, NoReturn
 
@@ -17,7 +18,7 @@ from ..cuda import compiler
 from ..cuda._native import MAX_PEERS
 from ..diagnosis import dumps, offline
 from ..rdma.nvshmem import build
-from . import demo, launchers, ranks
+from . import demo, launchers, ranks, rehearsal
 from .doctor import examination
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -62,6 +63,17 @@ def run_demo(
     """Send a real model's tokens through dispatch, small experts and combine, and check them."""
     try:
         ranks.run(demo.main, num_ranks)
+    except EPError as error:
+        _fail(f"{type(error).__name__}: {error}")
+
+
+@app.command("rehearse")
+def run_rehearsal(
+    timeout: Annotated[float, typer.Option(min=0.5, help="Seconds that a wait may last.")] = 2,
+) -> None:
+    """Show a timeout report and a fallback to the reference, on three CPU ranks."""
+    try:
+        ranks.run(partial(rehearsal.main, timeout), None, default=3)
     except EPError as error:
         _fail(f"{type(error).__name__}: {error}")
 

@@ -6,7 +6,6 @@ import time
 from contextlib import contextmanager
 from dataclasses import replace
 from datetime import timedelta
-from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -14,12 +13,10 @@ import torch
 import torch.distributed as dist
 
 from deep_ep_conformance import RankFailure, RankPool
+from deep_ep_fast.cli.stand_in import StandIn
 from deep_ep_fast.cuda import _native, geometry, startup
 from deep_ep_fast.runtime import discovery
 from deep_ep_fast.runtime.mpi import unregistered_gloo_group
-from deep_ep_fast.runtime.reference import Reference
-from deep_ep_reference import Counters, validation
-from deep_ep_reference.rendezvous import meet_group
 from support import new_buffer
 
 
@@ -119,40 +116,6 @@ class Link:
         region = endpoint.allocate_region(geometry.staging_bytes_per_peer(count))
         torch.cuda.synchronize()
         return region
-
-
-class StandIn(Reference):
-    """Takes the fast path's place on a CPU, to test what is built on top of it."""
-
-    name, device, index, arena = "fast", torch.device("cpu"), None, None
-
-    def __init__(self, group, topology):
-        super().__init__(group, topology, meet_group(group, "stand-in", 30))
-        self.launcher = SimpleNamespace(
-            kernel_status=None,
-            has_failed_in_replay=False,
-            endpoint=SimpleNamespace(has_ended=lambda: True),
-        )
-        self.deaf_to = None
-
-    def drain(self, timeout):
-        """The peers have what they need, and this rank finds out that it has not."""
-        if self.deaf_to is not None and self.failure() is None:
-            self.abandon(
-                validation.timed_out("a call", [self.deaf_to], timeout, self._topology.rank)
-            )
-
-    def counters(self):
-        return Counters(self._topology.num_ranks)
-
-    def recover(self, store_group, operation, timeout, resumes):
-        self.restart()
-
-    def forget_failure(self):
-        """`recover` has."""
-
-    def release(self):
-        """It holds nothing."""
 
 
 @contextmanager
