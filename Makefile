@@ -6,7 +6,7 @@ CUDA_SOURCES := $(shell find csrc -type f) $(wildcard $(addprefix tests/*/*/*.,c
 # Python compiles the modules that it imports, which are far fewer than pip would.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo test bench lint format
+.PHONY: setup demo test bench reference lint format
 
 setup: .venv/installed .venv/engines
 
@@ -18,6 +18,9 @@ test: .venv/installed .venv/engines
 
 bench: .venv/installed
 	$(BIN)/python bench/run.py $(ARGS)
+
+reference: .venv/installed
+	$(BIN)/pdoc deep_ep_fast -d google -t docs/reference --no-show-source -o build/reference
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -1,5 +1,6 @@
 """The manual's examples run, and its links lead somewhere."""
 
+import inspect
 import os
 import re
 import runpy
@@ -11,6 +12,7 @@ from unittest import mock
 import pytest
 import torch.distributed as dist
 
+import deep_ep_fast as ep
 from deep_ep_conformance import RankPool
 from support import TORCHRUN
 
@@ -50,6 +52,21 @@ def test_an_example_runs(page, code, tmp_path):
 def test_the_table_of_memory_and_messages_is_current():
     table = subprocess.check_output([sys.executable, ROOT / "bench" / "nodes.py"], text=True)
     assert table.count("\n") > 2 and table in (ROOT / "docs" / "nodes.md").read_text()
+
+
+def test_the_reference_has_every_public_name_and_method(tmp_path):
+    options = ["-d", "google", "-t", ROOT / "docs" / "reference", "-o", tmp_path]
+    subprocess.run([sys.executable, "-m", "pdoc", "deep_ep_fast", *options], check=True)
+    shown = set(re.findall(r'id="([\w.]+)"', (tmp_path / "deep_ep_fast.html").read_text()))
+    methods = {
+        f"{name}.{method}"
+        for name in ep.__all__
+        if inspect.isclass(cls := getattr(ep, name))
+        for method, function in inspect.getmembers(cls, inspect.isfunction)
+        if not method.startswith("_") and function.__module__.startswith("deep_ep")
+    }
+    assert "Buffer.low_latency_dispatch" in methods
+    assert {*ep.__all__, *methods} - shown == set()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
