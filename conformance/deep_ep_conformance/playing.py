@@ -46,7 +46,7 @@ def play(buffers: Buffers, case: Case, rank: Rank) -> list[Results]:
         low_latency.call_all_hooks()
     guard.check_unchanged()
     buffers.check()
-    return [step_driver.read(index) for index, step_driver in enumerate(drivers)]
+    return _promised(case, [step_driver.read(index) for index, step_driver in enumerate(drivers)])
 
 
 def solve_by_reference(reference: ReferenceBackend, case: Case, rank: int) -> list[Results]:
@@ -68,4 +68,12 @@ def _in_order(case: Case, rank: int, *parts: dict[int, Results]) -> list[Results
         inputs = CaseInputs(case)
         for index in indices:
             results[index] = hybrid.translated(case, inputs, index, rank, results[index])
+    return _promised(case, results)
+
+
+def _promised(case: Case, results: list[Results]) -> list[Results]:
+    """In the unused rows of `num_worst_tokens`, DeepEP writes the ids but not the weights."""
+    for step, one in zip(case.steps, results, strict=True):
+        if case.is_plain and step.spare_rows is not None and one["recv_topk_weights"] is not None:
+            one["recv_topk_weights"] = one["recv_topk_weights"][: len(one["recv_x"])]
     return results

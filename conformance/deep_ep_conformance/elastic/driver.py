@@ -129,7 +129,11 @@ class Driver:
             )
             if options["previous_event"] is not None:
                 options["previous_event"] = buffer.capture()
-        routing = {"handle": self._handles.get(step.source)}
+        routing, zeroes_gaps = {"handle": self._handles.get(step.source)}, step.zeroes_gaps
+        if self._case.is_plain:
+            # DeepEP does not take the layout from a handle, and refuses to zero a compact one.
+            expands = self._case.steps[self.inputs.source(index)].expands
+            routing["do_expand"], zeroes_gaps = expands, zeroes_gaps and expands
         if is_first:
             routing = {
                 "topk_idx": given.topk_idx,
@@ -145,7 +149,7 @@ class Driver:
         returned = buffer.dispatch(
             given.x if given.scales is None else (given.x, given.scales),
             topk_weights=given.weights,
-            do_zero_padding=step.zeroes_gaps,
+            do_zero_padding=zeroes_gaps,
             use_tma_aligned_col_major_sf=step.has_column_major_scales,
             **routing,
             **options,

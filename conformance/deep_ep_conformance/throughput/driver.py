@@ -51,7 +51,8 @@ class Driver:
             **self._overlap(step),
         )
         self._await(event, step)
-        own_in_rank.logical_not_()  # The handle must not depend on it.
+        if not self._case.is_plain:  # DeepEP's handle holds this very tensor.
+            own_in_rank.logical_not_()  # Ours must not depend on it.
         self._handles[index] = handle
         return _rows(rows) | {
             "num_tokens_per_rank": per_rank,
