@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -9,6 +10,7 @@ Results = dict[str, Any]  # Of one step: tensors, lists and None.
 
 # Only sums compute a NaN, so only their NaNs may differ in payload. The rest is compared as bytes.
 _SUMS = ("combined_x", "combined_topk_weights", "combined_probs")
+_FP4_VALUES = [sign * value for sign in (1.0, -1.0) for value in (0, 0.5, 1, 1.5, 2, 3, 4, 6)]
 
 
 def first_difference(got: list[Results], wanted: list[Results]) -> str | None:
@@ -42,8 +44,30 @@ def _difference(got: Any, wanted: Any, is_sum: bool) -> str | None:
         differs &= ~(got.isnan() & wanted.isnan())
     if not differs.any():
         return None
-    where = tuple(differs.nonzero()[0].tolist())
+    where = tuple(map(int, np.unravel_index(int(differs.flatten().byte().argmax()), differs.shape)))
+    ours, theirs = _value(got[where]), _value(wanted[where])
+    if ours == theirs:  # Two NaNs.
+        ours, theirs = (f"{ours} (bits {_bits(one[where])})" for one in (got, wanted))
     return (
-        f"differs in {int(differs.sum())} of {differs.numel()} elements, first at {list(where)}: "
-        f"bits {int(bits_of(got)[where]):#x}, not {int(bits_of(wanted)[where]):#x}"
+        f"differs in {int(differs.sum()):,} of {differs.numel():,} elements{_region(differs)}, "
+        f"first at {list(where)}: {ours}, not {theirs}"
     )
+
+
+def _region(differs: Tensor) -> str:
+    """The bounds of a matrix's wrong elements, which often show the cause."""
+    if differs.dim() != 2 or differs.sum() == 1:
+        return ""
+    rows, columns = (differs.any(dim).nonzero()[:, 0].tolist() for dim in (1, 0))
+    return f" (rows {rows[0]}..{rows[-1]}, columns {columns[0]}..{columns[-1]})"
+
+
+def _value(element: Tensor) -> str:
+    if "float4" in str(element.dtype):  # Two values in a byte, which torch cannot convert.
+        byte = int(bits_of(element))
+        return str(tuple(_FP4_VALUES[code] for code in (byte & 15, byte >> 4)))
+    return str((element.double() if element.is_floating_point() else element).item())
+
+
+def _bits(element: Tensor) -> str:
+    return f"{int(bits_of(element)) % 256 ** element.element_size():#x}"
