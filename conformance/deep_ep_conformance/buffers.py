@@ -12,6 +12,7 @@ from .cases import Case, Step
 from .pool import Rank
 
 _BYTES, _HIDDEN = 1 << 28, 2048
+_LARGE_ELEMENTS = 1 << 21  # Tokens times hidden size. No generated case has so many.
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,7 @@ class Buffers:
             return self._get(dispatch.front, _HIDDEN, limit, 1)
         return self._get(
             dispatch.front,
-            _BYTES,
+            self._elastic_bytes(dispatch),
             deterministic=True,
             allow_hybrid_mode=dispatch.is_hybrid,
             allow_multiple_reduction=dispatch.rounds_partial_sums,
@@ -86,6 +87,16 @@ class Buffers:
 
     def backends(self) -> set[str]:
         return {getattr(buffer, "backend", "its own") for buffer in self._built.values()}
+
+    def _elastic_bytes(self, dispatch: Step) -> int:
+        """DeepEP's buffer does not grow, so a large call gets the size that the module asks for."""
+        max_tokens = max(dispatch.token_limits, default=0)
+        hint = getattr(getattr(self.module, dispatch.front), "get_buffer_size_hint", None)
+        if hint is None or max_tokens * dispatch.hidden < _LARGE_ELEMENTS:
+            return _BYTES
+        sizes = max_tokens, dispatch.hidden, dispatch.topk
+        sums = dispatch.is_hybrid, dispatch.rounds_partial_sums
+        return max(_BYTES, hint(self._group, *sizes, False, *sums))
 
     def _get(self, name: str, *sizes: int, **options: int) -> Any:
         key = name, *sizes, *options.values()

@@ -4,6 +4,7 @@ import atexit
 import gc
 import multiprocessing
 import os
+import sys
 import time
 import traceback
 from collections.abc import Callable, Hashable, Iterable, Mapping
@@ -12,6 +13,7 @@ from dataclasses import dataclass, field
 from datetime import timedelta
 from multiprocessing.connection import wait
 from multiprocessing.process import BaseProcess
+from pathlib import Path
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -65,6 +67,7 @@ class Seat(NamedTuple):
     device_type: str
     backend: str
     environment: dict[str, str]
+    log: Path | None = None
 
 
 class Job(NamedTuple):
@@ -94,6 +97,7 @@ class RankPool:
             MPS.
         backend: torch.distributed's backend, "gloo" or "nccl".
         environment: Variables that the processes get in addition to this process's.
+        log: A file to which the processes append their output. By default they share this one's.
     """
 
     def __init__(
@@ -102,8 +106,9 @@ class RankPool:
         device: str = "cpu",
         backend: str = "gloo",
         environment: Mapping[str, str] | None = None,
+        log: Path | None = None,
     ) -> None:
-        self.size, self.device, self._backend = size, device, backend
+        self.size, self.device, self._backend, self._log = size, device, backend, log
         self._environment = dict(environment or {})
         self._processes: list[BaseProcess] = []
         self._channels: list[Channel] = []
@@ -186,6 +191,7 @@ class RankPool:
                 self.device,
                 self._backend,
                 environment,
+                self._log,
             )
             process = context.Process(target=serve, args=(theirs, seat), daemon=True)
             with mock.patch.dict(os.environ, environment if context._name == "spawn" else {}):
@@ -236,7 +242,9 @@ def end_processes(processes: Iterable[BaseProcess]) -> None:
 
 def serve(channel: Channel, seat: Seat) -> None:
     """The whole life of a rank process."""
-    process, size, local_rank, host, port, device_type, backend, environment = seat
+    process, size, local_rank, host, port, device_type, backend, environment, log = seat
+    if log is not None:
+        _redirect_output(log)
     # A full collection would touch, and so copy, all of torch's objects in this forked process.
     gc.freeze()
     os.environ.clear()
@@ -281,6 +289,14 @@ def serve(channel: Channel, seat: Seat) -> None:
             _destroy_group(shared.pop(key))
     atexit._run_exitfuncs()
     os._exit(0)  # Tearing down groups whose peers have left can take until their timeout.
+
+
+def _redirect_output(log: Path) -> None:
+    """By descriptor, so that what native code and kernels print goes there too."""
+    with log.open("ab") as file:
+        for descriptor in (1, 2):
+            os.dup2(file.fileno(), descriptor)
+    sys.stdout = sys.stderr  # It is flushed at each line, and a rank may end without flushing.
 
 
 def _run(channel: Channel, job: Job, rank: Rank | None) -> None:

@@ -122,8 +122,19 @@ def run_conformance(
     ] = None,
     junit: Annotated[Path | None, typer.Option(help="Write JUnit XML to this file.")] = None,
     fail_fast: Annotated[bool, typer.Option("--fail-fast", help="Stop at a failed cell.")] = False,
+    shape: Annotated[
+        str | None,
+        typer.Option(
+            metavar="TOKENS,HIDDEN,TOPK,EXPERTS",
+            help="Also test your model's sizes, such as 512,7168,8,256. Tokens are per rank.",
+        ),
+    ] = None,
+    log: Annotated[
+        Path | None,
+        typer.Option(help="Append the ranks' output to this file. Default: a temporary one."),
+    ] = None,
 ) -> None:
-    """Compare a module with the reference on generated cases. Exits with 1 if it differs."""
+    """Compare a module with the reference, bit for bit. Exits with 1 if it differs."""
     if importlib.util.find_spec("hypothesis") is None:
         _fail("This command needs hypothesis. Install this package with its extra [conformance].")
     from deep_ep_conformance import RankFailure
@@ -144,11 +155,17 @@ def run_conformance(
         requires_fast=require is not None and _choice("--require", require, ["fast"]) == "fast",
     )
     modes = cells.MODES if mode is None else [_choice("--mode", mode, cells.MODES)]
-    chosen = [cell for cell in cells.all_cells() if cell.mode in modes]
+    own_shape = None if shape is None else conformance.parse_shape(shape)
+    chosen = [cell for cell in cells.all_cells(own_shape) if cell.mode in modes]
     try:
-        with conformance.open_pool(num_ranks, options.profile.num_ranks, module) as pool:
+        with (
+            conformance.ranks_log(log) as log_file,
+            conformance.open_pool(num_ranks, options.profile.num_ranks, module, log_file) as pool,
+        ):
             if pool is None:
                 return
+            if own_shape is not None:
+                conformance.check_shape_fits(own_shape, chosen, pool.size)
             outcomes = conformance.run(pool, options, chosen, fail_fast)
     except (RankFailure, EPError) as error:
         _fail(f"The suite cannot start on {module}:\n{error}")

@@ -119,7 +119,7 @@ def test_a_sound_module_passes_and_what_was_skipped_is_explained(tmp_path):
     for said in ("Backend: reference", "skipped (1)", "(1) that promise was not asked for"):
         assert said in run.stdout
     (suite,) = ElementTree.parse(tmp_path / "out.xml").getroot()
-    assert [suite.get(name) for name in ("tests", "failures", "skipped")] == ["20", "0", "12"]
+    assert [suite.get(name) for name in ("tests", "failures", "skipped")] == ["26", "0", "14"]
 
 
 @pytest.mark.parametrize(

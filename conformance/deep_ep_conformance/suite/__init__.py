@@ -1,1 +1,1 @@
-"""What `deep-ep-fast conformance` runs: a matrix of cells, each with generated cases."""
+"""What `deep-ep-fast conformance` runs: a matrix of cells, with generated or written cases."""

@@ -2,17 +2,21 @@
 
 import itertools
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..cases import FP4_CASTS, LOW_LATENCY_DISPATCH, Case, Step
 from ..strategies import Mode, with_cast
+from .shapes import Shape
 
 # A promise is a class of guarantees. DeepEP makes the first too, and only this library the rest.
 DEEPEP, ROW_ORDER, ANY_SHAPE, ERRORS = PROMISES = ("deepep", "row order", "any shape", "errors")
+OWN_SHAPE = "your shape"  # The calls of the first promise, at sizes that the user has named.
 ONE_NODE, SEVERAL_NODES = TOPOLOGIES = ("one node", "several nodes")
 MODES: tuple[Mode, ...] = ("throughput", "low latency", "elastic", "ep", "hybrid", "mixed")
+# The kinds of the cells whose cases are written out, and so are the same for every seed.
+DIRECTED, LARGE = "directed", "large"
 
-_DEEPEP_HIDDEN, _DEEPEP_EXPERTS_PER_RANK = 2048, 4
+DEEPEP_HIDDEN, DEEPEP_EXPERTS_PER_RANK = 2048, 4
 
 
 class Profile(NamedTuple):
@@ -21,23 +25,39 @@ class Profile(NamedTuple):
     max_tokens: int  # A multiple of 4, as DeepEP's low-latency mode wants.
     max_elements: int
     shrink_seconds: float
+    shapes: tuple[Shape, ...] = ()  # Of the large cases.
+    low_latency_shapes: tuple[Shape, ...] = ()
 
 
-PROFILES = {"quick": Profile(4, 8, 12, 1 << 12, 15), "full": Profile(8, 64, 128, 1 << 17, 120)}
+# Many rows and wide rows are cheap apart. Only `full` has both at once.
+_LONG_AND_WIDE = Shape(1100, 2048, 8, 32), Shape(48, 7168, 8, 256)
+_PREFILL = Shape(4096, 7168, 8, 256)
+_DECODE = Shape(32, 7168, 8, 32), Shape(128, 7168, 8, 64)
+PROFILES = {
+    "quick": Profile(4, 8, 12, 1 << 12, 15, _LONG_AND_WIDE, _DECODE[:1]),
+    "full": Profile(8, 64, 128, 1 << 17, 120, (*_LONG_AND_WIDE, _PREFILL), _DECODE),
+}
 
 
 class Cell(NamedTuple):
     promise: str
     mode: Mode
-    kind: str  # "BF16", "FP8", "FP4" or "any".
-    topk: tuple[int, int]  # The least and the most.
+    kind: str  # The rows of generated cases: "BF16", "FP8", "FP4" or "any". Or DIRECTED or LARGE.
+    topk: tuple[int, int] | None  # The least and the most of generated cases.
     topology: str
+    shape: Shape | None = None  # The user's, in place of the profile's.
 
     @property
     def labels(self) -> tuple[str, ...]:
+        if self.topk is None:
+            return self.promise, self.mode, str(self.shape or self.kind), self.topology
         least, most = self.topk
         topk = f"top-{least}" if least == most else f"top-{least}..{most}"
         return self.promise, self.mode, self.kind, topk, self.topology
+
+    @property
+    def is_generated(self) -> bool:
+        return self.topk is not None
 
     @property
     def is_plain(self) -> bool:
@@ -45,6 +65,7 @@ class Cell(NamedTuple):
         return self.promise != ANY_SHAPE
 
     def narrow(self, case: Case, profile: Profile) -> Case:
+        assert self.topk is not None
         steps: list[Step] = []
         least, most = self.topk
         for step in case.steps:
@@ -60,17 +81,23 @@ class Cell(NamedTuple):
         )
 
 
-def all_cells() -> list[Cell]:
+def all_cells(shape: Shape | None = None) -> list[Cell]:
     kinds, few, many, product = ("BF16", "FP8"), (2, 8), (9, 64), itertools.product
-    rows = [
+    rows: list[tuple[Any, ...]] = [
         *product([DEEPEP], MODES[:3], kinds, [(1, 1), few], TOPOLOGIES),
         *product([DEEPEP], ["ep"], kinds, [few], TOPOLOGIES),
         *product([ROW_ORDER], ["low latency"], kinds, [few], TOPOLOGIES),
         *product([ANY_SHAPE], MODES, ["any"], [(1, 8), many], TOPOLOGIES),
         *product([ANY_SHAPE], ["low latency"], ["FP4"], [(1, 8)], TOPOLOGIES),
         *product([ERRORS], MODES[:-1], ["BF16"], [(2, 2)], TOPOLOGIES),
+        *product([DEEPEP], MODES[:4], [DIRECTED], [None], TOPOLOGIES),
+        *product([ANY_SHAPE], MODES, [DIRECTED], [None], TOPOLOGIES),
+        *product([DEEPEP], MODES[:4], [LARGE], [None], TOPOLOGIES),
+        *product([ANY_SHAPE], ["hybrid"], [LARGE], [None], TOPOLOGIES),
     ]
-    return list(map(Cell._make, rows))
+    if shape is not None:
+        rows += product([OWN_SHAPE], MODES[:-1], [LARGE], [None], TOPOLOGIES, [shape])
+    return [Cell(*row) for row in rows]
 
 
 def _plain(step: Step, earlier: list[Step], case: Case, profile: Profile) -> Step:
@@ -78,14 +105,14 @@ def _plain(step: Step, earlier: list[Step], case: Case, profile: Profile) -> Ste
     is_overlapped = step.previous_event and step.async_finish
     return replace(
         step,
-        hidden=_DEEPEP_HIDDEN,
+        hidden=DEEPEP_HIDDEN,
         row_type="bfloat16",
         scale_type=None,
         num_scales=0,
         topk=step.topk if makes_handle else earlier[step.source].topk,
         has_weights=makes_handle or (step.has_weights and "combine" in step.operation),
         num_tokens=[max(count, 1) for count in step.num_tokens],
-        experts_per_rank=_DEEPEP_EXPERTS_PER_RANK,
+        experts_per_rank=DEEPEP_EXPERTS_PER_RANK,
         index_type="int64",
         has_ids=True,
         has_distinct_ids=True,

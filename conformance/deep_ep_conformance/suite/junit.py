@@ -33,6 +33,8 @@ def write_junit(outcomes: Sequence[Outcome], module: str, seed: int, path: Path)
             text = _NOT_XML.sub("?", str(failure))
             SubElement(case, "failure", message=text.partition("\n")[0]).text = text
         backends = ", ".join(sorted(outcome.backends))
-        SubElement(case, "system-out").text = f"{outcome.passed} cases passed. Backend: {backends}."
+        dropped = f", {outcome.dropped} dropped" if outcome.dropped else ""
+        summary = f"{outcome.passed} cases passed{dropped}. Backend: {backends}."
+        SubElement(case, "system-out").text = summary
     path.parent.mkdir(parents=True, exist_ok=True)
     ElementTree(root).write(path, "utf-8", xml_declaration=True)
