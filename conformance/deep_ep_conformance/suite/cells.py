@@ -30,7 +30,7 @@ class Profile(NamedTuple):
 
 
 # Many rows and wide rows are cheap apart. Only `full` has both at once.
-_LONG_AND_WIDE = Shape(1100, 2048, 8, 32), Shape(48, 7168, 8, 256)
+_LONG_AND_WIDE = Shape(1024 + 76, 2048, 8, 32), Shape(48, 7168, 8, 256)
 _PREFILL = Shape(4096, 7168, 8, 256)
 _DECODE = Shape(32, 7168, 8, 32), Shape(128, 7168, 8, 64)
 PROFILES = {

@@ -7,7 +7,7 @@ from .recipes import Recipes, combine, dispatch, in_fp8
 from .shapes import Shape
 
 _LOW_LATENCY_TOKENS = 128  # The results have room for E * M rows, which a prefill would not fit.
-_CROWDING_TOKENS = 272  # From four ranks, one expert gets more than 1,024 rows.
+_CROWDING_TOKENS = 256 + 16  # From four ranks, one expert gets more than 1,024 rows.
 _BYTES_PER_ELEMENT = 12  # Of a received row: inputs, results and the oracle's copies of them.
 
 

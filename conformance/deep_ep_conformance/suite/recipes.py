@@ -18,7 +18,7 @@ from .cells import DEEPEP_EXPERTS_PER_RANK, DEEPEP_HIDDEN, Cell
 
 _SEED = 1  # Not the run's, so that what a written case catches does not depend on luck.
 _TOKENS, _TOPK = [12, 7, 9, 5], 6
-_ODD_HIDDEN = 176  # Cheap, and its last group of 128 channels is short.
+_ODD_HIDDEN = 128 + 48  # Cheap, and its last group of 128 channels is short.
 _ELASTIC = {
     "dispatch": ELASTIC_DISPATCH,
     "cached dispatch": CACHED_ELASTIC_DISPATCH,
