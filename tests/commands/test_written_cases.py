@@ -18,6 +18,7 @@ from deep_ep_conformance.suite.cells import (
     all_cells,
 )
 from deep_ep_conformance.suite.running import Options, run_cells, written_cases
+from deep_ep_conformance.suite.shapes import Shape
 from mutants import changes, edits, ignores
 
 pytestmark = pytest.mark.busy
@@ -177,6 +178,13 @@ def test_without_a_fault_the_directed_cases_pass(ranks):
     ranks.run(mutants.plant, group_key="planting")
     for name, case in directed_cases(SEVERAL_NODES):
         assert check_case(ranks, TARGET, case) == {"reference"}, name
+
+
+def test_a_users_odd_shape_passes_in_every_mode(ranks):
+    ranks.run(mutants.plant, group_key="planting")
+    cells = [cell for cell in all_cells(Shape(5, 200, 3, 12)) if cell.shape]
+    outcomes = list(run_cells(ranks, Options("mutants", QUICK, [DEEPEP]), cells))
+    assert len(outcomes) == 10 and all(one.passed and not one.failures for one in outcomes)
 
 
 def test_directed_cases_use_every_option_of_a_step():
