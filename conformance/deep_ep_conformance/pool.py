@@ -203,8 +203,8 @@ class RankPool:
     def _collect(self, timeout: float) -> list[Any]:
         pending: dict[Any, int] = {channel: rank for rank, channel in enumerate(self._channels)}
         results: list[Any] = [None] * self.size
-        problems: list[str] = []
-        has_died = False
+        problems: dict[str, list[int]] = {}  # Ranks often fail alike, and one copy is enough.
+        dead: list[int] = []
         deadline = time.monotonic() + timeout
         while pending and (ready := wait(list(pending), max(0, deadline - time.monotonic()))):
             for channel in [one for one in pending if one in ready]:
@@ -214,15 +214,23 @@ class RankPool:
                 except BadMessage as error:
                     problem = str(error)
                 except (EOFError, OSError):
-                    problem, has_died = "It died.", True
+                    problem = None
+                    dead.append(rank)
                 if problem:
-                    problems.append(f"--- process {rank}\n{problem}")
+                    problems.setdefault(problem, []).append(rank)
+                if problem or rank in dead:
                     deadline = min(deadline, time.monotonic() + _AFTER_FAILURE_SECONDS)
+        parts = [f"--- process {rank}\nIt died." for rank in dead]
+        parts += [f"--- {_named(ranks)}\n{problem}" for problem, ranks in problems.items()]
         if pending:
-            problems.append(f"--- processes {sorted(pending.values())} did not finish")
-        if problems:
-            raise (Stall if has_died or pending else RankFailure)("\n".join(problems))
+            parts.append(f"--- processes {sorted(pending.values())} did not finish")
+        if parts:
+            raise (Stall if dead or pending else RankFailure)("\n".join(parts))
         return results
+
+
+def _named(ranks: list[int]) -> str:
+    return f"process {ranks[0]}" if len(ranks) == 1 else f"processes {sorted(ranks)}"
 
 
 def process_context() -> Any:

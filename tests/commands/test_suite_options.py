@@ -121,6 +121,11 @@ def test_a_bad_option_is_named(options, said):
     assert run.exit_code == 2 and said in " ".join(run.output.replace("│", "").split())
 
 
+def test_an_error_that_all_ranks_share_is_shown_once():
+    run = command("conformance --module no_such_module --ranks 2")
+    assert run.output.count("No module named") == 1 and "--- processes [0, 1]" in run.output
+
+
 def pool_that_surveys(module):
     with mock.patch.dict(sys.modules, fork=module):
         return SimpleNamespace(
