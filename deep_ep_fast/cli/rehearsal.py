@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import cast
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from .. import Buffer, CheckFailed, PeerTimeout
 from ..cuda.backend import FastBackend
+from ..diagnosis import flight_recorder
 from .stand_in import StandIn
 
 _TOKENS, _HIDDEN, _EXPERTS_PER_RANK, _TOPK = 32, 256, 2, 2
@@ -23,6 +25,10 @@ def main(timeout: float, _device: torch.device) -> None:
     logger, is_first = logging.getLogger("deep_ep_fast"), dist.get_rank() == 0
     logger.addHandler(_Quoting() if is_first else logging.NullHandler())
     logger.propagate = False
+    # Reports skip the package's own lines. This folder plays the user's program, so they give its.
+    here, (_, *others) = Path(__file__).parent, flight_recorder._OUR_FILES
+    library = (str(part) for part in here.parent.iterdir() if part != here)
+    vars(flight_recorder)["_OUR_FILES"] = (*library, *others)
     say = _print if is_first else lambda _: None
     for rehearse in (_late_rank, _cut_link):
         rehearse(timeout, say)

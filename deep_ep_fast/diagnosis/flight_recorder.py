@@ -1,10 +1,10 @@
 """A rank's last calls: what they were, from which line, and how far they came. Never any data."""
 
 import contextlib
+import os
 import sys
 import time
 from collections.abc import Iterator
-from pathlib import Path
 from threading import get_ident
 from types import CodeType, FrameType
 
@@ -20,11 +20,7 @@ SITE_BITS = 20
 
 _MAX_SITES = 1 << 16
 _OFFSETS = [RING_OFFSET + index * ENTRY.size for index in range(NUM_ENTRIES)]
-# The commands call the library as any program does, so reports give their lines.
-_OUR_FILES = (
-    *(str(part) for part in sorted(Path(__file__).parents[1].iterdir()) if part.name != "cli"),
-    contextlib.__file__,
-)
+_OUR_FILES = (os.path.dirname(os.path.dirname(__file__)) + os.sep, contextlib.__file__)
 _UNKNOWN = Site("a call", "an unknown place")
 
 
