@@ -42,7 +42,6 @@ void read_maps(Queue& queue, u64 stream, const Fields& given, const Fields& resu
   queue.launch_apart(stream, "plan", {blocks, kElasticThreads, 0}, &args);
 }
 
-// In order with the queue's other kernels, since it reads rows that a later call may write again.
 BalanceArgs balance_args(BalancePass pass, const Fields& tensors, u32 num_spares,
                          u32 experts_per_rank) {
   BalanceArgs args{};
@@ -51,6 +50,7 @@ BalanceArgs balance_args(BalancePass pass, const Fields& tensors, u32 num_spares
   return args;
 }
 
+// In order with the queue's other kernels, since it reads rows that a later call may write again.
 void launch_balance(Queue& queue, u64 stream, u32 blocks, BalanceArgs args) {
   Batch batch(queue, stream, Replays::kOrdered);
   batch.launch_local("balance", {blocks, kElasticThreads, sizeof(BalanceTables)}, &args);

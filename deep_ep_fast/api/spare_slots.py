@@ -24,8 +24,9 @@ from .lending import move_experts
 from .operation import Operation
 
 _PREFETCH, _REDUCE = "EPBuffer.lb_prefetch_weights", "EPBuffer.lb_reduce_grads"
-_TEXTS = [label + CALLED_BY + caller for label in LABELS for caller in (_PREFETCH, _REDUCE)]
-reports._NAMES.update({reports._code(text): text for text in _TEXTS})
+for _label in LABELS:
+    for _caller in (_PREFETCH, _REDUCE):
+        reports.learn_name(_label + CALLED_BY + _caller)
 
 
 @outside_compiled_code

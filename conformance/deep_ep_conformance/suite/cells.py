@@ -29,7 +29,8 @@ class Profile(NamedTuple):
     low_latency_shapes: tuple[Shape, ...] = ()
 
 
-# Many rows and wide rows are cheap apart. Only `full` has both at once.
+# Many rows and wide rows are cheap apart. Only `full` has both at once. Odd sizes are written as
+# sums in this folder: Hypothesis draws from the source's literals, so a new one changes the cases.
 _LONG_AND_WIDE = Shape(1024 + 76, 2048, 8, 32), Shape(48, 7168, 8, 256)
 _PREFILL = Shape(4096, 7168, 8, 256)
 _DECODE = Shape(32, 7168, 8, 32), Shape(128, 7168, 8, 64)

@@ -16,11 +16,10 @@ def large_recipes(cell: Cell, profile: Profile, num_ranks: int) -> Recipes:
     is_low_latency = cell.mode == "low latency"
     shapes = profile.low_latency_shapes if is_low_latency else profile.shapes
     for shape in [cell.shape] if cell.shape else shapes:
-        tokens = [shape.num_tokens]
         if is_low_latency:
             shape = shape._replace(num_tokens=min(shape.num_tokens, _LOW_LATENCY_TOKENS))
-            tokens = [shape.num_tokens]
-        elif cell.shape is None:  # One full rank shows as much, in a fraction of the time.
+        tokens = [shape.num_tokens]
+        if not is_low_latency and cell.shape is None:  # One full rank shows as much, far sooner.
             tokens += [shape.num_tokens // 8] * (num_ranks - 1)
         recipes |= _round_trips(cell, shape, tokens, num_ranks)
     if is_low_latency and cell.shape is None:
