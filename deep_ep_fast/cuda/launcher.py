@@ -1,6 +1,7 @@
 """Launches kernels, waits for them on the host, and notices when they fail."""
 
 import atexit
+import copy
 import itertools
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -82,7 +83,7 @@ class Launcher:
             self._wait(lambda: endpoint.await_request(request_id, _SLICE_SECONDS), timeout)
         report = self.report
         if report.rejection or endpoint.has_failed():
-            raise self.failure() or reports.rejection(report)
+            raise copy.copy(self.failure()) or reports.rejection(report)
         return report
 
     def launch_mask(self, **args: int) -> None:
@@ -119,6 +120,7 @@ class Launcher:
         return counters
 
     def failure(self) -> EPError | None:
+        """Raise only copies: a raised error's frames would keep the group from ever ending."""
         if self._failure is None and self.endpoint.has_failed():
             with self.kernel_status.lock:
                 report = self.kernel_status.report
@@ -131,7 +133,7 @@ class Launcher:
 
     def abandon(self, error: EPError) -> None:
         with self.kernel_status.lock:
-            self._failure = self._failure or error
+            self._failure = self._failure or copy.copy(error)
         self.endpoint.set_abort()  # For a kernel that waits. If none does, another tells the peers.
         with suppress(RuntimeError):  # The context may be broken.
             if not torch_calls.is_capturing():

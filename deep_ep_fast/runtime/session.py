@@ -387,7 +387,7 @@ class Session:
             raise copy.copy(self.failure() or error) from error
         failure = self.failure()
         if isinstance(error, PeerTimeout) and error.needs_inquiry:
-            if not any(error is transport.failure() for transport in self._transports()):
+            if not any(str(error) == str(transport.failure()) for transport in self._transports()):
                 # Of start-up or of a recovery, which can be tried again.
                 text, culprits, _ = self.monitor.inquire(error, is_shared=False)
                 self.monitor.rank_state.progress.wait = None
@@ -398,7 +398,7 @@ class Session:
         if (fast := self.fast) is not None and not self.has_fallen_back:
             fast.drain(timeout)
             if (failure := fast.failure()) is not None:
-                raise failure
+                raise copy.copy(failure)
 
     def _fall_back(self, report: str) -> None:
         with self.monitor.starting_afresh():

@@ -96,7 +96,7 @@ class FallbackBackend(_Supervised):
             result = self._run_fast(call, attempt)
             stalls = poll(vote._replace(timeout=call.timeout + _REPORT_SECONDS), "")
         except PeerTimeout as stall:
-            if not stall.needs_inquiry or stall is self._reference.failure():
+            if not stall.needs_inquiry or str(stall) == str(self._reference.failure()):
                 raise
             report, _, all_alive = self._explain(stall)
             # Without hope the vote is only closed, which releases the ranks that wait in it.

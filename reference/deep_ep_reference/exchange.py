@@ -1,5 +1,6 @@
 """The two phases of a reference call: ranks exchange headers, and then move rows."""
 
+import copy
 from collections.abc import Callable
 from contextlib import suppress
 from functools import wraps
@@ -207,7 +208,8 @@ class Exchange:
                 counters.bytes_sent[peer] += rows * row_bytes
 
     def _fail(self, error: EPError) -> EPError:
-        self._failure = error
+        # A raised error holds its frames, and so the buffer and the group, which could never end.
+        self._failure = copy.copy(error)
         return error
 
     def _mask_or_fail(self, call: Call, error: PeerTimeout) -> Exception:

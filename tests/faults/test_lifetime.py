@@ -4,6 +4,8 @@ import gc
 import threading
 import time
 import weakref
+from contextlib import suppress
+from dataclasses import replace
 from datetime import timedelta
 from unittest import mock
 
@@ -17,7 +19,17 @@ from deep_ep_fast.cuda import _native, peers
 from deep_ep_fast.diagnosis import processes
 from deep_ep_fast.runtime import registry
 from deep_ep_fast.runtime.mpi import unregistered_gloo_group
-from support import Batch, assert_same, new_buffer, on_ranks, options_for, raises_promptly
+from deep_ep_reference.waiting import wait_until
+from support import (
+    SHORT,
+    Batch,
+    assert_same,
+    new,
+    new_buffer,
+    on_ranks,
+    options_for,
+    raises_promptly,
+)
 
 
 @on_ranks(2)
@@ -91,6 +103,32 @@ def test_resources_end_with_their_group(rank):
     del group
     gc.collect()
     assert resources.is_released
+
+
+@pytest.mark.parametrize("fault", ["absent rank", "bad id"])
+@on_ranks(2)
+def test_a_failure_does_not_keep_its_group_alive(anywhere, fault):
+    store = dist.PrefixStore(fault, anywhere.group.get_group_store())
+    group = unregistered_gloo_group(store, anywhere.index, anywhere.count, timedelta(seconds=30))
+
+    def fail(rank):
+        batch = Decoding(rank)
+        batch.decode(new(rank, "Buffer"))
+        buffer = new(rank, "Buffer", timeout=SHORT)
+        batch.ids[0, 0] = 99
+        with suppress(ep.EPError):
+            if fault == "bad id":
+                batch.decode(buffer)
+            elif rank.index == 0:
+                Batch(rank).round_trip(buffer)
+            buffer.check()
+        dist.barrier(rank.group)
+
+    fail(replace(anywhere, group=group))
+    resources = registry.sessions[group]
+    assert resources.failure() is not None or anywhere.index == 1
+    del group
+    assert wait_until(lambda: (gc.collect(), resources.is_released)[1], 5)
 
 
 @on_ranks(2)
