@@ -1,6 +1,7 @@
 """How one buffer runs its calls, and what it does when a wait runs out."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 
 from deep_ep_reference.interface import CALLED_BY
 
@@ -35,6 +36,11 @@ class NamedPolicy(Policy):
 
     def label(self, backend: str) -> str:
         return super().label(backend) + CALLED_BY + self.caller
+
+
+@lru_cache(4096)
+def named(policy: Policy, caller: str) -> Policy:
+    return NamedPolicy(**vars(policy), caller=caller)
 
 
 LABELS = {

@@ -34,7 +34,8 @@ from ..cuda.torch_calls import StreamId
 from ..diagnosis import contexts
 from ..diagnosis.flight_recorder import SITE_BITS, KnownSite
 from ..diagnosis.records import State
-from ..interface import Arrival, Demand, Form, Request, Result, RoutingMaps, Step
+from ..interface import DISPATCH, Arrival, Demand, Form, Request, Result, RoutingMaps, Step
+from ..policy import NamedPolicy, Policy
 from ..routes import Routes
 from ..runtime.result_keeper import NOW
 from ..runtime.session import is_capturing
@@ -65,8 +66,9 @@ class Prepared:
 class Operation:
     """A context in which any error of this rank reaches the peers, in place of its next step.
 
-    A buffer's method builds it. `name` is None for a local operation. Inside come `start`, then
-    `checks_for` and perhaps `prepare`, then `run`. Every line on that way counts toward host time.
+    A buffer's method builds it. `name` is None for a local operation, and `named` is a
+    `NamedPolicy` to use in place of the buffer's. Inside come `start`, then `checks_for` and
+    perhaps `prepare`, then `run`. Every line on that way counts toward host time.
     """
 
     device: torch.device | None = None
@@ -81,8 +83,10 @@ class Operation:
     _results: Sequence[Tensor | None] = ()
     _number = 0  # In the flight recorder, which leaves out local operations and captures.
 
-    def __init__(self, buffer: BufferBase, name: str | None, syncs: bool = False) -> None:
-        self._buffer, self._session, self._policy = buffer, buffer._session, buffer._policy
+    def __init__(
+        self, buffer: BufferBase, name: str | None, syncs: bool = False, named: Policy | None = None
+    ) -> None:
+        self._buffer, self._session, self._policy = buffer, buffer._session, named or buffer._policy
         self.name, self.syncs, self._is_low_latency = name, syncs, name in LOW_LATENCY_OPERATIONS
         try:
             caller = sys._getframe(2)
@@ -312,11 +316,13 @@ class Operation:
     def _bare_call(self, label: str = "") -> Call:
         """The hosts wait for a low-latency call that is refused, so it need not fail the buffer."""
         policy, is_low_latency = self._policy, self._is_low_latency
+        if isinstance(policy, NamedPolicy):
+            label = policy.label(self._backend.name)
         signature = Signature(self.name or "", label)
         return Call(signature, policy.timeout, self.syncs or is_low_latency, masks=self._masks())
 
     def _masks(self) -> bool:
-        needs_all = self.syncs or self.name in (BARRIER, CACHED_ELASTIC_DISPATCH)
+        needs_all = self.syncs or self.name in (BARRIER, DISPATCH, CACHED_ELASTIC_DISPATCH)
         is_decoded = self._is_low_latency or (self._buffer._is_decoding and not needs_all)
         return self._policy.masks and is_decoded
 

@@ -1,20 +1,18 @@
 """The `lb_` calls of `EPBuffer`. See docs/balancing.md."""
 
-import sys
 from collections.abc import Sequence
-from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from deep_ep_reference import ArgumentError, Call
+from deep_ep_reference import ArgumentError
 from deep_ep_reference.interface import CALLED_BY
 from deep_ep_reference.validation import BAD_MAPPING
 
 from ..cuda import reports
 from ..interface import DISPATCH
-from ..policy import LABELS, NamedPolicy, Policy
+from ..policy import LABELS, named
 from .arguments import MAX_EXPERTS, TensorChecks, check_writable, dense, whole_number, within_limit
 from .base import PreviousEvent
 from .compiling import outside_compiled_code
@@ -64,9 +62,8 @@ class SpareSlots(V2Buffer):
         """
         slots, experts = _as_list(redundant_expert_weights), _as_list(expert_weights)
         names = "redundant_expert_weights", "expert_weights"
-        self._note_sizes(0, 0)
         for index in range(max(len(slots), 1)):
-            with _Named(self, _PREFETCH) as operation:
+            with Operation(self, DISPATCH, named=named(self._policy, _PREFETCH)) as operation:
                 if not 0 < len(slots) == len(experts):
                     raise ArgumentError(
                         f"{' and '.join(names)} must have as many tensors, and at least one, not "
@@ -98,8 +95,7 @@ class SpareSlots(V2Buffer):
         Raises:
             EPError: As a `dispatch` without a host sync.
         """
-        self._note_sizes(0, 0)
-        with _Named(self, _REDUCE) as operation:
+        with Operation(self, DISPATCH, named=named(self._policy, _REDUCE)) as operation:
             operation.start(redundant_expert_grads, True, False, previous_event)
             given = redundant_expert_grads, expert_grads, redundancy_mapping
             self._move(operation, ("redundant_expert_grads", "expert_grads"), *given, True, num_sms)
@@ -151,24 +147,6 @@ class SpareSlots(V2Buffer):
         for index, rank in enumerate(node):
             whole[rank] = experts[index]
         return whole
-
-
-class _Named(Operation):
-    """Ranks compare the caller's method, and errors give it."""
-
-    def __init__(self, buffer: SpareSlots, caller: str) -> None:
-        super().__init__(buffer, DISPATCH)
-        self._policy = _named(self._policy, caller)
-        user = sys._getframe(2)
-        self._site_key = id(user.f_code), user.f_lasti
-
-    def _bare_call(self, label: str = "") -> Call:
-        return super()._bare_call(label or self._policy.label(self._backend.name))
-
-
-@lru_cache(256)
-def _named(policy: Policy, caller: str) -> Policy:
-    return NamedPolicy(**vars(policy), caller=caller)
 
 
 def _as_list(given: Any) -> list[Any]:

@@ -36,7 +36,6 @@ class BalancedLayer(Layer):
     def lend(self, ids: Tensor) -> tuple[Tensor, Tensor]:
         """The experts in all ranks' slots, and the ids that the core takes."""
         num_ranks = self.buffer.num_ranks
-        self.buffer._note_sizes(0, 0)
         with self.names.operation(Step("dispatch"), DISPATCH) as operation:
             operation.start(ids)
             checked = dense(TensorChecks(operation.device).expert_ids(ids, "tokens"))
@@ -49,7 +48,6 @@ class BalancedLayer(Layer):
     def fetch(self, weight: Tensor, mapping: Tensor, is_backward: bool) -> Tensor:
         """A matrix for each group. Those of unused slots hold anything."""
         step, num_own = Step("grouped_mm", is_backward), len(weight)
-        self.buffer._note_sizes(0, 0)
         with self.names.operation(step, DISPATCH) as operation:
             stacked = weight.new_empty(self.sizes.num_groups, *weight.shape[1:])
             stacked[:num_own] = weight
@@ -60,7 +58,6 @@ class BalancedLayer(Layer):
     def give_back(self, grads: Tensor, mapping: Tensor) -> Tensor:
         """From a gradient for each group, which it overwrites, those of this rank's experts."""
         num_own, rows = len(grads) - self.sizes.num_spares, grads.flatten(1)
-        self.buffer._note_sizes(0, 0)
         with self.names.operation(Step("grouped_mm", True), DISPATCH) as operation:
             self._move(operation, rows[num_own:], rows[:num_own], mapping, True)
         # A view would keep the slots' memory for as long as the gradient, and in every layer.

@@ -14,7 +14,7 @@ from deep_ep_reference import (
     ElasticForm,
     Topology,
 )
-from deep_ep_reference.validation import PAST_THE_EXPERTS
+from deep_ep_reference.validation import PAST_THE_EXPERTS, SHIFTED_IDS
 
 from ..api.arguments import INDEX_TYPES, SUMMED_TYPES
 from ..api.compiling import outside_compiled_code
@@ -163,4 +163,4 @@ class Layer:
 
 def _past_the_experts(ids: Tensor) -> Tensor:
     """Out of the core's range too. Huge ids are so already, and must not wrap into it."""
-    return torch.where(ids < 1 << 24, ids + PAST_THE_EXPERTS, ids)
+    return torch.where(ids < SHIFTED_IDS, ids + PAST_THE_EXPERTS, ids)

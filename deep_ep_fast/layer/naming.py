@@ -3,14 +3,14 @@
 import sys
 from typing import NamedTuple
 
-from deep_ep_reference import Call, Signature
+from deep_ep_reference import Signature
 from deep_ep_reference.interface import CALLED_BY
 
 from ..api.base import BufferBase
 from ..api.operation import Operation
 from ..cuda import reports
 from ..diagnosis.flight_recorder import KnownSite
-from ..policy import LABELS, NamedPolicy, Policy
+from ..policy import LABELS, Policy, named
 
 _LIBRARIES = ("deep_ep_fast", "torch")
 
@@ -27,7 +27,6 @@ class Names:
 
     def __init__(self, buffer: BufferBase, layer: str, methods: tuple[str, ...]) -> None:
         self._buffer, self._layer = buffer, layer
-        self._policies: dict[tuple[Policy, Step], NamedPolicy] = {}
         self._lines: dict[str, str] = {}
         # Now, since a rank must be able to name a step that only its peer has reached.
         for step in (Step(method, back) for method in methods for back in (False, True)):
@@ -36,14 +35,12 @@ class Names:
 
     def operation(self, step: Step, name: str, syncs: bool = False) -> Operation:
         """`name` is that of the buffer's operation."""
-        key = self._buffer._policy, step  # `recover` may replace the buffer's policy.
-        if (policy := self._policies.get(key)) is None:
-            policy = self._policies[key] = NamedPolicy(**vars(key[0]), caller=self._caller(step))
+        policy = named(self._buffer._policy, self._caller(step))
         # Autograd's threads have no frame of the user's, so the last forward pass lends its line.
         if not step.is_backward:
             self._lines[step.method] = _users_line()
         place = f"{self._lines.get(step.method)}, {self._pass(step)}"
-        return _NamedOperation(self._buffer, name, syncs, policy, place)
+        return _PlacedOperation(self._buffer, name, syncs, policy, place)
 
     def _pass(self, step: Step) -> str:
         return f"in the {'backward' if step.is_backward else 'forward'} pass of {self._layer}"
@@ -52,18 +49,17 @@ class Names:
         return f"ExpertParallel.{step.method} {self._pass(step)}"
 
 
-class _NamedOperation(Operation):
+class _PlacedOperation(Operation):
+    """The flight recorder gives `place` for it, and not the line that has built it."""
+
     def __init__(
         self, buffer: BufferBase, name: str, syncs: bool, policy: Policy, place: str
     ) -> None:
-        super().__init__(buffer, name, syncs)
-        self._policy, self._place, self._site_key = policy, place, (hash(place), 0)
+        super().__init__(buffer, name, syncs, policy)
+        self._place, self._site_key = place, (hash(place), 0)
 
     def _site(self, signature: Signature) -> KnownSite:
         return self._session.flight_recorder.site(signature, self._place)
-
-    def _bare_call(self, label: str = "") -> Call:
-        return super()._bare_call(label or self._policy.label(self._backend.name))
 
 
 def _users_line() -> str:

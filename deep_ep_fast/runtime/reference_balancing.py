@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from deep_ep_reference import Topology
-from deep_ep_reference.validation import PAST_THE_EXPERTS
+from deep_ep_reference.validation import PAST_THE_EXPERTS, SHIFTED_IDS
 
 from ..interface import Arrival, Demand
 
@@ -19,7 +19,7 @@ def lend(topology: Topology, demand: Demand) -> tuple[Tensor, Tensor]:
         _plan_node(kept.new_tensor(node), kept.view(num_ranks, per_rank), mapping, moved)
 
     given = ids.flatten().long().cpu()
-    groups = torch.where((given >= 0) & (given < 1 << 24), given + PAST_THE_EXPERTS, given)
+    groups = torch.where((given >= 0) & (given < SHIFTED_IDS), given + PAST_THE_EXPERTS, given)
     is_valid = (given >= 0) & (given < num_experts)
     groups = torch.where(is_valid, given + given // per_rank * num_spares, groups)
     for expert in set(mapping.flatten().tolist()) - {-1}:

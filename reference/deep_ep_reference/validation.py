@@ -19,6 +19,7 @@ TOO_MANY_EXPERTS = -0x70000001  # The id that stands for those experts of a map 
 BAD_MAPPING = -0x70000002  # The id by which an `lb_` call reports a mapping that is out of range.
 # A layer pads its experts to a multiple of the ranks, and adds this to ids that are past its own.
 PAST_THE_EXPERTS = -0x60000000
+SHIFTED_IDS = 1 << 24  # Larger ones are out of every range as they are, and stay.
 
 _LOCAL_ERROR_CLASSES = (EPError, ArgumentError, CapacityError, BackendUnavailable)
 
@@ -133,7 +134,7 @@ def bad_expert_id(
         return ArgumentError(
             "redundancy_mapping has an entry that is neither -1 nor an expert of the node."
         )
-    if 0 <= (given := value - PAST_THE_EXPERTS) < 1 << 24:
+    if 0 <= (given := value - PAST_THE_EXPERTS) < SHIFTED_IDS:
         return ArgumentError(
             f"topk_idx[{token}, {slot}] is {given}, but an id must be below the layer's number of "
             "experts, or -1 for an empty slot."

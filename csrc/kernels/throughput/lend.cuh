@@ -42,8 +42,11 @@ class Lender {
   }
   __device__ bool is_expert(i64 id) const { return u64(id) < args_.num_experts; }
 
-  // An id that the dispatch will report. The offset is the reference's PAST_THE_EXPERTS.
-  static __device__ i64 refused(i64 id) { return u64(id) < 1 << 24 ? id - 0x60000000 : id; }
+  // An id that the dispatch will report. The reference's validation.py reads it by these numbers.
+  static __device__ i64 refused(i64 id) {
+    constexpr i64 kPastTheExperts = -0x60000000, kShiftedIds = 1 << 24;
+    return u64(id) < kShiftedIds ? id + kPastTheExperts : id;
+  }
 
   __device__ u32 first_expert(u32 rank) const {
     return min(rank * args_.experts_per_rank, args_.num_experts);
