@@ -8,10 +8,15 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 from unittest import mock
 
+import torch.distributed as dist
+
 from .cases import Case, Step
 from .pool import Rank
 
+OWN_BACKEND = "its own"  # Of a module whose buffers name none.
+
 _BYTES, _HIDDEN = 1 << 28, 2048
+_QUEUED_ROWS = 10 * 256  # For each peer, in DeepEP's default configuration of one node.
 _LARGE_ELEMENTS = 1 << 21  # Tokens times hidden size. No generated case has so many.
 
 
@@ -55,7 +60,7 @@ class Buffers:
     def classic(self, case: Case) -> Any:
         """The `Buffer` for a case. A plain low-latency case gets one built as DeepEP asks."""
         if not (case.is_plain and (steps := case.steps_of("low latency"))):
-            return self._get("Buffer", _BYTES, _BYTES if self._has_nodes else 0)
+            return self._get("Buffer", _staging_bytes(case), _BYTES if self._has_nodes else 0)
         step, num_ranks = steps[0][1], case.num_ranks
         hint = self.module.Buffer.get_low_latency_rdma_size_hint(
             step.max_tokens, step.hidden, num_ranks, num_ranks * step.experts_per_rank
@@ -86,7 +91,7 @@ class Buffers:
             buffer.destroy()
 
     def backends(self) -> set[str]:
-        return {getattr(buffer, "backend", "its own") for buffer in self._built.values()}
+        return {getattr(buffer, "backend", OWN_BACKEND) for buffer in self._built.values()}
 
     def _elastic_bytes(self, dispatch: Step) -> int:
         """DeepEP's buffer does not grow, so a large call gets the size that the module asks for."""
@@ -106,7 +111,17 @@ class Buffers:
                 options["node_id"] = self._node_id
             with mock.patch.dict(os.environ, self._variables):
                 self._built[key] = kind(self._group, *sizes, **options, **self._options)
+            # DeepEP V2 does not wait for its own barrier, which with gloo has then not ended.
+            dist.barrier(self._group)
         return self._built[key]
+
+
+def _staging_bytes(case: Case) -> int:
+    """DeepEP's buffer does not grow. With eight ranks, its queues of wide rows outgrow `_BYTES`."""
+    widest = max((step.hidden for step in case.steps), default=0) if case.is_plain else 0
+    row_bytes = 2 * widest + 1024  # With ids, weights and scales.
+    queues = _QUEUED_ROWS * max(map(len, case.nodes)) * row_bytes
+    return -(-queues // _BYTES) * _BYTES
 
 
 def takes(function: Any, keyword: str) -> bool:

@@ -1,12 +1,13 @@
 """Runs a whole case, whose steps may be of any mode: on the module under test, or on a judge."""
 
 from collections import ChainMap
+from contextlib import nullcontext
 from typing import Any
 
 from deep_ep_reference import ReferenceBackend
 
 from .buffers import Buffers
-from .cases import Case
+from .cases import Case, Step
 from .elastic import driver as elastic_driver
 from .elastic import expected as elastic_expected
 from .elastic import hybrid
@@ -17,7 +18,7 @@ from .low_latency import expected as low_latency_expected
 from .low_latency import oracle as low_latency_oracle
 from .placement import InputGuard, poisoned_allocations
 from .pool import Rank
-from .results import Results
+from .results import SUMS, Results
 from .throughput import driver, expected, oracle
 
 
@@ -37,7 +38,8 @@ def play(buffers: Buffers, case: Case, rank: Rank) -> list[Results]:
         guard.place_on_device(drivers[index].inputs.of(index, rank.index), step.form)
         for index, step in enumerate(case.steps)
     ]
-    with poisoned_allocations():
+    # DeepEP allocates after it has forked its own stream, so the fill would race with its kernels.
+    with nullcontext() if case.is_plain and rank.device.type == "cuda" else poisoned_allocations():
         for index, step_driver in enumerate(drivers):
             low_latency.call_hooks_due(index)
             elastic.wait_for_those_due(index)
@@ -72,8 +74,23 @@ def _in_order(case: Case, rank: int, *parts: dict[int, Results]) -> list[Results
 
 
 def _promised(case: Case, results: list[Results]) -> list[Results]:
-    """In the unused rows of `num_worst_tokens`, DeepEP writes the ids but not the weights."""
-    for step, one in zip(case.steps, results, strict=True):
-        if case.is_plain and step.spare_rows is not None and one["recv_topk_weights"] is not None:
-            one["recv_topk_weights"] = one["recv_topk_weights"][: len(one["recv_x"])]
+    if not case.is_plain:
+        return results
+    return [_as_deepep_promises(*pair) for pair in zip(case.steps, results, strict=True)]
+
+
+def _as_deepep_promises(step: Step, results: Results) -> Results:
+    """Without what DeepEP leaves open."""
+    results = dict(results)
+    for name in SUMS:  # Not all of its sums start from +0, so some end in -0.
+        if (sums := results.get(name)) is not None:
+            results[name] = sums.masked_fill(sums == 0, 0)
+    # In unused rows, V1 writes the ids but not the weights, and V2 writes neither.
+    unwritten = "recv_topk_idx" if step.mode == "elastic" else "recv_topk_weights"
+    if results.get(unwritten) is not None:
+        results[unwritten] = results[unwritten][: len(results["recv_x"])]
+    if (slots := results.get("recv_src_metadata[:, 2:]")) is not None:
+        # In the expanded layout, it lists the tokens in the order of their arrival.
+        tokens, order = results["recv_src_metadata[:, 0]"].sort()
+        results |= {"recv_src_metadata[:, 0]": tokens, "recv_src_metadata[:, 2:]": slots[order]}
     return results

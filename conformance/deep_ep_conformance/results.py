@@ -9,7 +9,7 @@ from torch import Tensor
 Results = dict[str, Any]  # Of one step: tensors, lists and None.
 
 # Only sums compute a NaN, so only their NaNs may differ in payload. The rest is compared as bytes.
-_SUMS = ("combined_x", "combined_topk_weights", "combined_probs")
+SUMS = ("combined_x", "combined_topk_weights", "combined_probs")
 _FP4_VALUES = [sign * value for sign in (1.0, -1.0) for value in (0, 0.5, 1, 1.5, 2, 3, 4, 6)]
 
 
@@ -18,7 +18,7 @@ def first_difference(got: list[Results], wanted: list[Results]) -> str | None:
         if ours.keys() != theirs.keys():
             return f"step {index} has the results {sorted(ours)}, not {sorted(theirs)}"
         for name in theirs:
-            if difference := _difference(ours[name], theirs[name], name in _SUMS):
+            if difference := _difference(ours[name], theirs[name], name in SUMS):
                 return f"step {index}: {name} {difference}"
     return None
 

@@ -3,10 +3,12 @@
 from dataclasses import asdict, replace
 
 import pytest
+import torch
 
 import mutants
 from deep_ep_conformance import Mismatch, RankPool, Target, check_case
 from deep_ep_conformance.cases import CASTS, FORMS, PLACES, ROUTES_BY, ROUTINGS, Step
+from deep_ep_conformance.low_latency.inputs import CaseInputs
 from deep_ep_conformance.suite.cells import (
     ANY_SHAPE,
     DEEPEP,
@@ -75,7 +77,6 @@ FAULTS = {
         ((ignores, STATISTICS, None), "statistics", "statistics"),
         ((ignores, "expert_alignment", 1), "compact rows", "psum_num_recv_tokens_per_expert"),
         ((edits, mutants.fill_gaps), "zeroed gaps", "recv_x"),
-        ((edits, mutants.zero_ids_of_padding), "no host sync", "recv_topk_idx"),
     ],
     (DEEPEP, "elastic", "ElasticBuffer.combine"): [
         ((changes, "bias", mutants.first_bias), "biases", "combined_x"),
@@ -83,6 +84,7 @@ FAULTS = {
     ],
     (ANY_SHAPE, "elastic", "ElasticBuffer.dispatch"): [
         ((edits, mutants.hide_overflow), "row budget", "overflowed"),
+        ((edits, mutants.zero_ids_of_padding), "no host sync", "recv_topk_idx"),
     ],
     (DEEPEP, "ep", "EPBuffer.__init__"): [
         ((ignores, "allow_multiple_reduction", True), "allow_multiple_reduction", "combined_x"),
@@ -157,14 +159,34 @@ def test_quick_catches_a_fault_of_large_sizes(ranks, mode, method, edit, said):
     assert said in outcome.failures[0].text
 
 
+def negative_zeros(*sums):
+    for one in sums[:2]:
+        if one is not None:
+            one.masked_fill_(one == 0, -0.0)
+
+
+def dispatches_as_deepep_v2(call, arguments):
+    assert arguments.get("num_experts")
+    assert arguments.get("allocate_on_comm_stream") or not arguments.get("previous_event")
+    return edits(call, arguments, mutants.zero_ids_of_padding)
+
+
+def combines_as_deepep_v2(call, arguments):
+    is_unreduced = arguments["handle"].do_expand and not arguments["self"].allow_multiple_reduction
+    assert not is_unreduced or arguments.get("topk_weights") is None
+    return edits(call, arguments, negative_zeros)
+
+
 @pytest.mark.parametrize(
     ("mode", "method", "trait"),
     [
         ("throughput", "Buffer.dispatch", (mutants.keeps_is_token_in_rank,)),
         ("throughput", "Buffer.dispatch", (edits, mutants.dirty_weights_of_padding)),
         ("elastic", "ElasticBuffer.dispatch", (mutants.is_as_strict_as_deepep,)),
+        ("elastic", "ElasticBuffer.dispatch", (dispatches_as_deepep_v2,)),
+        ("elastic", "ElasticBuffer.combine", (combines_as_deepep_v2,)),
     ],
-    ids=["is_token_in_rank", "weights of padding", "do_expand"],
+    ids=["is_token_in_rank", "weights of padding", "do_expand", "V2's dispatch", "V2's combine"],
 )
 def test_what_deepep_does_keeps_its_promise(ranks, mode, method, trait):
     ranks.run(mutants.plant, method, *trait, group_key="planting")
@@ -172,6 +194,14 @@ def test_what_deepep_does_keeps_its_promise(ranks, mode, method, trait):
     options = Options("mutants", QUICK, [DEEPEP])
     for outcome in run_cells(ranks, options, [generated, directed]):
         assert outcome.passed and not outcome.failures, outcome.failures
+
+
+def test_in_deepeps_promise_a_fused_multiply_add_changes_no_sum():
+    named = dict(directed_cases(DEEPEP, "low latency", ONE_NODE))
+    given = CaseInputs(named["statistics, and the order of weighted sums"]).of(1, 0)
+    values = torch.arange(1 << 15, dtype=torch.int16).view(torch.bfloat16)
+    values, weights = values[values.isfinite(), None], given.weights[given.topk_idx >= 0]
+    assert torch.equal((values.float() * weights).double(), values.double() * weights.double())
 
 
 def test_without_a_fault_the_directed_cases_pass(ranks):

@@ -131,9 +131,10 @@ class Driver:
                 options["previous_event"] = buffer.capture()
         routing, zeroes_gaps = {"handle": self._handles.get(step.source)}, step.zeroes_gaps
         if self._case.is_plain:
-            # DeepEP does not take the layout from a handle, and refuses to zero a compact one.
-            expands = self._case.steps[self.inputs.source(index)].expands
-            routing["do_expand"], zeroes_gaps = expands, zeroes_gaps and expands
+            # DeepEP takes neither of these from a handle, and refuses to zero a compact layout.
+            source = self._case.steps[self.inputs.source(index)]
+            routing["num_experts"] = self._case.num_ranks * source.experts_per_rank
+            routing["do_expand"], zeroes_gaps = source.expands, zeroes_gaps and source.expands
         if is_first:
             routing = {
                 "topk_idx": given.topk_idx,

@@ -24,6 +24,9 @@ class CaseInputs:
         if index not in self._ids:
             return self._combine_inputs(random, step, rank)
         given = _rows(random, step, step.num_tokens[rank])
+        if self._case.is_plain and step.cast in ("power of two", "ue8m0"):
+            most = torch.finfo(given.x.dtype).max
+            given.x.clamp_(-most, most)  # DeepEP's rounding of a scale takes it to be finite.
         if step.form == "broadcast":
             given.x[1:] = given.x[:1]
         given.topk_idx = torch.from_numpy(self._ids[index][rank].astype(step.index_type))
@@ -48,6 +51,10 @@ class CaseInputs:
         # Equal weights in some rows, so that the large terms of `numbers` cancel.
         weights = random.standard_normal(own.shape, dtype=np.float32)
         weights[::2] = weights[::2, :1]
+        if self._case.is_plain:
+            # DeepEP fuses each multiply with its add. That changes nothing if the product is exact,
+            # as that of any BF16 value and such a weight is.
+            weights[:] = np.round(np.clip(weights / 4, -1, 1) * 2**15) / 2**15
         weights[own == -1] = np.nan
         return Inputs(x, weights=torch.from_numpy(weights), topk_idx=torch.from_numpy(own))
 

@@ -104,6 +104,8 @@ def all_cells(shape: Shape | None = None) -> list[Cell]:
 def _plain(step: Step, earlier: list[Step], case: Case, profile: Profile) -> Step:
     makes_handle = bool(step.num_tokens)
     is_overlapped = step.previous_event and step.async_finish
+    if step.mode == "elastic":
+        step = _plain_elastic(step, step if makes_handle else earlier[step.source])
     return replace(
         step,
         hidden=DEEPEP_HIDDEN,
@@ -131,6 +133,17 @@ def _plain(step: Step, earlier: list[Step], case: Case, profile: Profile) -> Ste
         wait_delays=step.wait_delays and step.wait_delays[:1] * case.num_ranks,
         out_form=step.out_form and "contiguous",
         signal_rows=None,
+    )
+
+
+def _plain_elastic(step: Step, source: Step) -> Step:
+    """Leaves out the three combinations that DeepEP V2 refuses."""
+    allocates = step.allocate_on_comm_stream and step.async_finish
+    return replace(
+        step,
+        previous_event=step.previous_event and allocates,
+        has_weights=step.has_weights and (source.rounds_partial_sums or not source.expands),
+        graph=None if source.expands else step.graph,  # Its sort of such rows waits for the GPU.
     )
 
 

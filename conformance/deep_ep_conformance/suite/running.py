@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from hypothesis.errors import Flaky
 
-from ..buffers import Target
+from ..buffers import OWN_BACKEND, Target
 from ..cases import Case
 from ..pool import RankFailure, RankPool, Stall
 from ..properties import Mismatch, check_case, explore, replay_command
@@ -77,6 +77,8 @@ def run_cells(pool: RankPool, options: Options, cells: Sequence[Cell]) -> Iterat
             start = time.monotonic()
             if outcome.skipped is None and start < end:
                 share = (end - start) / sum(one.skipped is None for one in waiting[number:])
+                if len(set(survey.hosts)) > 1 and any(OWN_BACKEND in o.backends for o in outcomes):
+                    pool.close()  # Cells differ in their groups, and NVSHMEM keeps its first.
                 of_mode = [one.backends for one in outcomes if one.cell.mode == outcome.cell.mode]
                 _Turn(pool, options, survey, outcome, start + share, set().union(*of_mode)).run()
                 outcome.seconds += time.monotonic() - start

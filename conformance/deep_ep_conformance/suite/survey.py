@@ -7,7 +7,7 @@ from typing import NamedTuple
 from ..buffers import takes
 from ..pool import Rank, RankPool
 from ..strategies import divisions
-from .cells import ERRORS, ONE_NODE, Cell
+from .cells import DEEPEP, ERRORS, ONE_NODE, OWN_SHAPE, Cell
 
 _NEEDS = {  # The methods that each mode needs.
     "throughput": ["Buffer.dispatch", "Buffer.combine", "Buffer.get_dispatch_layout"],
@@ -59,6 +59,8 @@ class Survey(NamedTuple):
         if cell.topology == ONE_NODE:
             sizes = [n for n in range(1, len(hosts) + 1) if len(set(hosts[-n:])) == 1]
             sizes = [n for n in sizes if n in (2, 4, 8)] if cell.is_plain else [*sizes[1:], 1]
+            if cell.mode == "low latency" and cell.promise in (DEEPEP, OWN_SHAPE):
+                sizes = sizes[-1:]  # NVSHMEM, on which DeepEP's runs, has one group in a process.
             return [[0] * size for size in sizes]
         if len(set(hosts)) > 1:
             return [[hosts.index(host) for host in hosts]]
