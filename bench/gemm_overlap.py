@@ -38,10 +38,7 @@ def step(subject: Subject, workload: Workload, batch: Batch, num_sms: int) -> Fi
         sizes = {"block_m": gemm.BLOCK_ROWS, "threshold": -(-hidden // gemm.BLOCK_COLUMNS)}
         with torch.cuda.stream(beside):
             sums: torch.Tensor
-            sums, _, hook = combine(
-                overlap=True, comp_signal=signals, num_sms=num_sms, return_recv_hook=True, **sizes
-            )
-        hook()
+            sums, _, _ = combine(overlap=True, comp_signal=signals, num_sms=num_sms, **sizes)
         torch.cuda.current_stream().wait_stream(beside)
         return sums
 

@@ -116,6 +116,7 @@ struct Fp4Scales {
 struct RowSignals {
   u64 address, value, block_rows;
   u64 num_sms;
+  u64 routes_left;  // Scratch memory, as large as the plan's routes.
 };
 
 // Decode dispatch and combine. A call with a hook is launched twice: to send, and to receive.

@@ -77,8 +77,7 @@ void DecodeCall::launch_padded(Batch& batch, const PaddedLaunch& launch) const {
   if (args.is_fp4) args.fp4 = {std::exchange(local.given[kWeights], 0), launch.row_scales};
   args.signals = launch.signals;
   const char* const dispatch = args.is_fp4 ? "fp4_dispatch" : "padded_dispatch";
-  const char* const combine = args.signals.address != 0 ? "overlapped_combine" : "padded_combine";
-  launch_kernel(batch, is_dispatch_ ? dispatch : combine, args);
+  launch_kernel(batch, is_dispatch_ ? dispatch : "padded_combine", args);
 }
 
 void DecodeCall::launch(Batch& batch, u64 tag, const Routes& routes, const Fields& given,
@@ -95,10 +94,7 @@ void DecodeCall::launch(Batch& batch, u64 tag, const Routes& routes, const Field
 
 void DecodeCall::launch_kernel(Batch& batch, const char* kernel, ExchangeArgs& args) const {
   Grid grid{args.has_too_many_tokens ? 1 : blocks_, kExchangeThreads, 0};
-  const bool overlaps = args.signals.address != 0;
-  if (overlaps) grid.blocks = std::min<u64>(grid.blocks, args.signals.num_sms);
-  // Beside a GEMM blocks are few, so the one that has sent the header sends rows too.
-  args.work.local_tickets = std::max(grid.blocks + overlaps, 2u);
+  args.work.local_tickets = std::max(grid.blocks, 2u);
   batch.launches_early = launches_early_;
   args.is_captured = batch.is_captured();
   args.work.stages_own_rows = !(args.sends && args.receives);  // A hook reads none of the inputs.
@@ -110,6 +106,13 @@ void DecodeCall::launch_kernel(Batch& batch, const char* kernel, ExchangeArgs& a
     deal_combine(args, grid.blocks * kBlockWarps);
   }
   if (queue.node().num_nodes > 1) deal_puts(args, queue.node(), is_dispatch_, grid.blocks);
+  if (args.signals.address != 0) {
+    const u32 blocks = std::min<u64>(grid.blocks, args.signals.num_sms);
+    batch.launch("head_start", {blocks, kExchangeThreads, 0}, &args);
+    args.plan.routes = args.signals.routes_left;
+    // The combine looks for a failure as it starts, and must not miss the head start's.
+    batch.launches_early = false;
+  }
   batch.launch(kernel, grid, &args);
 }
 

@@ -14,10 +14,9 @@ struct PaddedLaunch {
   StatsVector received, waited;
   u32 num_tokens, index_bytes;
   u64 row_scales;      // As in Fp4Scales. The given ones are in the place of the weights.
-  RowSignals signals;  // With those, the launch only sends.
+  RowSignals signals;  // With those, a head start is launched first.
 };
 
-// A launch is one kernel.
 class DecodeCall {
  public:
   // `fixed` has the call, the receive buffers and the layout in them; for padded rows also the

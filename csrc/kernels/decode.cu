@@ -9,7 +9,5 @@ KERNEL(decode_combine, kExchangeThreads, ExchangeArgs) { exchange<Combine<false>
 KERNEL(padded_dispatch, kExchangeThreads, ExchangeArgs) { exchange<Dispatch<true>>(node, args); }
 KERNEL(padded_combine, kExchangeThreads, ExchangeArgs) { exchange<Combine<true>>(node, args); }
 KERNEL(fp4_dispatch, kExchangeThreads, ExchangeArgs) { exchange<Dispatch<true, true>>(node, args); }
-KERNEL(overlapped_combine, kExchangeThreads, ExchangeArgs) {
-  exchange<OverlappedCombine>(node, args);
-}
+KERNEL(head_start, kExchangeThreads, ExchangeArgs) { head_start(node, args); }
 KERNEL(mask, 32, MaskArgs) { mask(node, args); }

@@ -236,7 +236,7 @@ class LowLatencyMode(Masks):
                 `block_m` rows of an expert are sent once their entry equals `threshold`.
             block_m: At least 1.
             threshold: From 0 to 2^31 - 1.
-            num_sms: The most SMs that send: by default 32 with `src_signals`, and otherwise 3.
+            num_sms: The most SMs beside the GEMM: by default 32 with `src_signals`, or else 3.
 
         Returns:
             combined_x: `[T, H]`, summed in float32 and rounded to the type of `x`.

@@ -25,7 +25,7 @@ PROGRAMS = {  # Source files, and the kernels that every variant has.
     ),
     "decode": (
         *("decode_dispatch", "decode_combine", "padded_dispatch", "padded_combine"),
-        *("fp4_dispatch", "overlapped_combine", "mask"),
+        *("fp4_dispatch", "head_start", "mask"),
     ),
     "local": (
         *("expand", "reduce", "address_returns", "index_returns", "sum_nodes", "sum_returns"),

@@ -69,23 +69,22 @@ class _PaddedStep:
         """The results are rows, scales, counts and the plan. `row_scales` is an address."""
         launcher, launch, ids = self._launcher, self._native.launch_padded, request.topk_idx
         assert ids is not None
-        tag, signals = launcher.tag, request.signals
+        tag, words = launcher.tag, None
         rest = results, *request.stats, tokens, ids.element_size(), row_scales
-        if not (request.defers or signals):
-            launch(launcher.current_stream(), tag, True, True, 0, request, *rest, None)
+        if (signals := request.signals) is not None:
+            num_routes = self._shape.num_ranks * self._shape.max_tokens * self._shape.topk
+            scratch = torch_calls.allocator()((num_routes,), (1,), torch.int64)
+            words = signals.words.data_ptr(), *signals[1:], scratch.data_ptr()
+        if not request.defers:
+            launch(launcher.current_stream(), tag, True, True, 0, request, *rest, words)
             return None
         cell = self._cells.take(launcher.is_capturing)
-        words = signals and (signals.words.data_ptr(), *signals[1:])
         launch(launcher.current_stream(), tag, True, False, cell, request, *rest, words)
 
         def receive() -> None:
             launch(launcher.current_stream(), tag, False, True, cell, (), *rest, None)
 
-        # Only a few SMs send beside a GEMM, and all receive. So that is always a launch apart.
-        if request.defers:
-            return receive
-        receive()
-        return None
+        return receive
 
 
 class PaddedDispatch(_PaddedStep):

@@ -95,6 +95,31 @@ def test_a_graph_waits_for_each_replays_signals(gpu, form):
         assert_same(sums, batch.weighted())
 
 
+@pytest.mark.parametrize("nodes", [1, 2])
+@on_ranks(2)
+def test_rows_leave_while_the_gemm_still_runs(gpu, nodes):
+    """The first expert's are spoilt before the last expert has its signal."""
+    buffer, batch = new(gpu, "Buffer", node_id=gpu.index % nodes), Decoding(gpu, topk=4)
+    rows, counts, handle, _, _ = batch.send(buffer)
+    gemm = SlowGemm(batch, rows, counts, "by expert")
+    x, signals = gemm.options.pop("x").copy_(batch.experts(rows)), gemm.signals
+    signals[0] = DONE
+    assert counts[0] > 0 and counts[-1] > 0
+    dist.barrier(gpu.group)
+
+    def run(pause):
+        for _ in range(100):
+            pause()
+        x[0] = torch.nan
+        signals.fill_(DONE)
+
+    gemm.run, options = run, gemm.options | {"num_sms": 1, "return_recv_hook": True}
+    given = x, batch.ids, batch.weights, handle
+    sums, _, hook = beside(gemm, lambda: buffer.low_latency_combine(*given, **options))
+    hook()
+    assert_same(sums, batch.weighted())
+
+
 @on_ranks(2, fresh=False)
 def test_a_warp_may_have_more_rows_than_it_can_watch(anywhere):
     buffer, batch = new(anywhere, "Buffer"), Decoding(anywhere, 300, 16, topk=4, max_tokens=300)

@@ -30,8 +30,6 @@ __shared__ u32 lowest_bad_slot;  // Of a padded combine.
 template <bool kIsPadded>
 class Combine {
  public:
-  static constexpr bool kAwaitsRows = false;
-
   __device__ explicit Combine(const CallContext& context)
       : context_(context), args_(context.args), local_(context.local) {
     for (i32& count : num_planned_.values) count = -1;
@@ -108,16 +106,20 @@ class Combine {
   __device__ u32 num_puts(int peer) const { return puts_for(num_planned_[peer]); }
   __device__ void post_routes() const {}
 
+  // A remote rank's share is a run of its rows.
   __device__ void send_remote(u32 peer, u32 share) const {
-    send_run(peer, share, [&](u32 begin, u32 end) {
-      const Divisor& parts = args_.work.pieces;
+    const u32 count = max(num_planned_.get(peer), 0), num_shares = puts_for(count);
+    if (share >= num_shares) return;
+    const u32 begin = u64{count} * share / num_shares, end = u64{count} * (share + 1) / num_shares;
+    const Divisor& parts = args_.work.pieces;
 #pragma unroll 1
-      for (u32 item = begin * parts.value + warp_id(); item < end * parts.value;
-           item += kExchangeWarps) {
-        send_part(look_up(peer, parts.quotient(item)), parts.remainder(item));
-      }
-      return true;
-    });
+    for (u32 item = begin * parts.value + warp_id(); item < end * parts.value;
+         item += kExchangeWarps) {
+      send_part(look_up(peer, parts.quotient(item)), parts.remainder(item));
+    }
+    context_.post_rows(
+        peer, begin, end - begin,
+        kIsPadded ? min(start_in(args_.plan.return_starts, peer), padded_room() - count) : 0);
   }
 
   __device__ void after_sending() const {}
@@ -224,18 +226,6 @@ class Combine {
     return min(wanted, u64{min(u32(count), args_.work.puts_per_peer)});
   }
 
-  // A remote rank's share is a run of its rows. It is put unless `pack(begin, end)` fails.
-  template <class Pack>
-  __device__ void send_run(u32 peer, u32 share, Pack pack) const {
-    const u32 count = max(num_planned_.get(peer), 0), num_shares = puts_for(count);
-    if (share >= num_shares) return;
-    const u32 begin = u64{count} * share / num_shares, end = u64{count} * (share + 1) / num_shares;
-    if (!pack(begin, end)) return;
-    context_.post_rows(
-        peer, begin, end - begin,
-        kIsPadded ? min(start_in(args_.plan.return_starts, peer), padded_room() - count) : 0);
-  }
-
   // Between nodes, sources that share the area have their padded rows one after the other.
   __device__ bool has_own_part() const { return kHasNetwork && args_.layout.rows.pitch != 0; }
   __device__ u32 padded_room() const { return has_own_part() ? most_rows() : context_.max_slots(); }
@@ -306,7 +296,8 @@ class Combine {
     const bool is_packed = is_remote(context_.node, source);
     if (kIsPadded) {
       const Route route = at<Route>(args_.plan.routes)[u64{source} * context_.max_slots() + index];
-      if (!kHasNetwork) return {source, route.slot, route.row};
+      // A head start strikes out the routes that it has served. `send_part` skips them.
+      if (!kHasNetwork || route.slot == kNoSlot) return {source, route.slot, route.row};
       return {source, index + (is_packed ? 0 : start_in(args_.plan.return_starts, source)),
               route.row};
     }

@@ -15,8 +15,6 @@ namespace deep_ep_fast {
 template <bool kIsPadded, bool kIsFp4 = false>
 class Dispatch {
  public:
-  static constexpr bool kAwaitsRows = false;
-
   __device__ explicit Dispatch(const CallContext& context)
       : context_(context), args_(context.args), local_(context.local) {}
 

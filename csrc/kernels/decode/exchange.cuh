@@ -13,7 +13,7 @@
 //
 // A remote rank's data is written to a send buffer, and leaves in puts that add to our counter
 // there: one for the header, and one for each share of its rows. The block that has written a share
-// puts it, so no block waits for another. The rank's credit also frees the send buffer.
+// puts it, so no block waits for another. All credits together free the send buffers.
 //
 // If M is more than the slot has room for, the throughput kernels are launched behind this one.
 // They do the call if some header says that its rank has too many tokens, and otherwise nothing.
@@ -228,10 +228,9 @@ __device__ inline void post_headers(const CallContext& context, const Operation&
   });
 }
 
-// Each share costs a fence and a signal to every rank, so a share has several items. Returns
-// false if the call has failed.
+// Each share costs a fence and a signal to every rank, so a share has several items.
 template <class Operation>
-__device__ inline bool send_shares(const CallContext& context, const Operation& operation,
+__device__ inline void send_shares(const CallContext& context, const Operation& operation,
                                    BlockState& block) {
   constexpr u32 kFewestItems = 8;
   const Node& node = context.node;
@@ -252,9 +251,6 @@ __device__ inline bool send_shares(const CallContext& context, const Operation& 
       operation.send(Worker(share - first_local, num_shares - first_local));
     }
     __syncthreads();
-    if constexpr (Operation::kAwaitsRows) {
-      if (operation.has_given_up()) return false;
-    }
     if (warp_id() == 0 && share < num_shares) {
       signal_arrival(context, amount_of(share, num_shares));
     } else if (threadIdx.x == 32) {
@@ -262,7 +258,6 @@ __device__ inline bool send_shares(const CallContext& context, const Operation& 
     }
     __syncthreads();
   }
-  return true;
 }
 
 // A whole block calls the methods of `Operation`:
@@ -272,12 +267,11 @@ __device__ inline bool send_shares(const CallContext& context, const Operation& 
 // `post_routes`, which lacks the first warp. `after_sending` runs before the wait for the peers.
 // `prepare` runs while the headers are validated, so it may write only what its own block's
 // `poison` would replace. `receive` writes the results, or `poison` marks those of a failed call.
-// With `kAwaitsRows` the kernel only sends, and `has_given_up` tells whether a share has failed.
 template <class Operation>
 __device__ inline void exchange(const Node& node, const ExchangeArgs& args) {
   __shared__ BlockState block;
   const int warp = warp_id();
-  const bool receives = !Operation::kAwaitsRows && args.receives;
+  const bool receives = args.receives;
   Region* const first_region = region_of(node, lane_id());
   if (warp == 0) {
     args.sends ? open_send(node, args, block) : open_hook(node, args, block);
@@ -297,7 +291,7 @@ __device__ inline void exchange(const Node& node, const ExchangeArgs& args) {
   bool is_healthy = block.is_healthy;
   const bool describes = args.sends && block.ticket == 0;
   if (is_healthy && args.sends) {
-    is_healthy = send_shares(context, operation, block);
+    send_shares(context, operation, block);
     operation.after_sending();
   }
   if (is_healthy && receives) {

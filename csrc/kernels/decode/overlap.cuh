@@ -1,111 +1,140 @@
-// The sending half of a padded combine that runs beside the GEMM which writes its rows.
+// Gives a padded combine a head start, on a few SMs beside the GEMM that writes its rows.
 //
 // The GEMM gives a block of rows its *signal* once it has written them, with release semantics. A
-// warp takes some rows, and sends each once it has acquired that signal, in whichever order they
-// become ready. So a warp waits only for the GEMM, which waits for nobody. After a wait in vain the
-// block's share is never signalled to the peers, so none of them takes its rows for sent.
+// warp takes some routes, and acquires each one's signal, in whichever order they come. While the
+// GEMM runs, it copies the row to where the combine would, and strikes the route out of a copy of
+// the plan's. The ordinary combine is launched behind this kernel, and follows that copy. So what
+// is left when the GEMM ends is sent by all SMs.
+//
+// This kernel signals no peer and waits for none: the combine's fence and signal cover its writes.
+// Until the receive slot is free, rows are left to the combine. A wait in vain fails the call.
 #pragma once
 
 #include "combine.cuh"
 
 namespace deep_ep_fast {
 
-__shared__ bool has_missed_signal;
-
-class OverlappedCombine : public Combine<true> {
+class HeadStart : Combine<true> {
  public:
-  static constexpr bool kAwaitsRows = true;
-  using Combine::Combine;
+  // `num_waiting` is shared by the block. Each warp adds 1 until its first rows are all signalled.
+  __device__ HeadStart(const CallContext& context, u32* num_waiting)
+      : Combine(context), num_waiting_(num_waiting) {}
 
-  static __device__ void set_up(const ExchangeArgs& args) {
-    Combine::set_up(args);
-    has_missed_signal = false;
-  }
-
-  // By a whole block, after a barrier.
-  __device__ bool has_given_up() const { return has_missed_signal; }
-
-  __device__ void send(Worker worker) const {
-    // The numbers ignore the mask, since a timeout can make two blocks see different masks.
-    const RowsByRank sources([&](int peer) { return rows_to_store(peer); });
-    send_when_ready(worker.index, worker.count, sources.total, [&](u32 row) {
-      const u32 source = sources.rank_of(row);
-      return look_up(source, row - sources.first_row(source));
-    });
-  }
-
-  __device__ void send_remote(u32 peer, u32 share) const {
-    send_run(peer, share, [&](u32 begin, u32 end) {
-      send_when_ready(begin + warp_id(), kExchangeWarps, end,
-                      [&](u32 index) { return look_up(peer, index); });
-      __syncthreads();
-      return !has_missed_signal;
-    });
+  __device__ void run() {
+    const RowsByRank sources([&](int peer) { return num_planned_[peer]; });
+    const Worker worker(blockIdx.x, gridDim.x);
+    u32 next = worker.index;
+    do {
+      Watched routes[kRoutesPerLane] = {};
+#pragma unroll
+      for (Watched& own : routes) {
+        u32 source = kNoSlot, index = 0;
+#pragma unroll 4
+        for (int lane = 0; lane < 32 && next < sources.total; ++lane, next += worker.count) {
+          const u32 rank = sources.rank_of(next), first = sources.first_row(rank);
+          if (lane == lane_id()) source = rank, index = next - first;
+        }
+        if (source != kNoSlot) own = watch(source, index);
+      }
+      if (!send_while_gemm_runs(routes)) return;
+    } while (next < sources.total);
   }
 
  private:
-  static constexpr u32 kJobsPerLane = 2;
+  static constexpr u32 kRoutesPerLane = 2;
 
-  __device__ const u32* signal_of(u32 row) const {
+  struct Watched {
+    Job job;
+    Route* copy;        // Its entry among the routes that are left.
+    const u32* signal;  // Null once it has come.
+  };
+
+  u32* const num_waiting_;
+  bool is_counted_ = true;
+
+  __device__ Watched watch(u32 source, u32 index) const {
+    const u64 place = u64{source} * context_.max_slots() + index;
+    Route* const copy = at<Route>(args_.signals.routes_left) + place;
+    *copy = at<Route>(args_.plan.routes)[place];
+    const Job job = look_up(source, index);
     const u32 capacity = context_.rows_per_expert(), size = args_.signals.block_rows;
-    row = min(row, local_.num_rows - 1);
-    return at<u32>(args_.signals.address) + row / capacity * ((capacity + size - 1) / size) +
-           row % capacity / size;
+    const u32 row = min(job.row, local_.num_rows - 1);
+    const u32 block = row / capacity * ((capacity + size - 1) / size) + row % capacity / size;
+    return {job, copy, at<u32>(args_.signals.address) + block};
   }
 
-  // By a whole warp, for the rows `first`, `first + step` and so on, below `end`.
-  template <class JobOf>
-  __device__ void send_when_ready(u32 first, u32 step, u32 end, JobOf job_of) const {
-#pragma unroll 1
-    while (first < end) {
-      Job jobs[kJobsPerLane] = {};
-      const u32* signals[kJobsPerLane] = {};  // Null once the row is sent.
-#pragma unroll
-      for (u32 i = 0; i < kJobsPerLane; ++i) {
-        bool is_sent = false;
-#pragma unroll 4
-        for (int lane = 0; lane < 32 && first < end; ++lane, first += step) {
-          const Job job = job_of(first);
-          if (lane == lane_id()) jobs[i] = job, is_sent = context_.is_live(job.source);
-        }
-        if (is_sent) signals[i] = signal_of(jobs[i].row);
-      }
-      if (!send_jobs(jobs, signals)) return void(has_missed_signal = true);
-    }
+  // By a whole warp. One rank's credit is not enough: the slot's last call may have had another
+  // layout, and a put to another rank may still be reading there. Relaxed as in `open_send`.
+  __device__ bool is_slot_free() const {
+    const u64* const credits = context_.control().emptied[context_.recv_slot()];
+    const auto lacks_credit = [&](int peer) {
+      return !has_reached_normally(load_relaxed(credits + peer),
+                                   count_before(context_.state.epoch));
+    };
+    return !context_.members().where(lacks_credit).any();
   }
 
-  __device__ bool send_jobs(const Job (&jobs)[kJobsPerLane],
-                            const u32* (&signals)[kJobsPerLane]) const {
-    static_assert(kJobsPerLane == 2);
+  __device__ bool sends_to(u32 peer) const {
+    return (peer != context_.node.rank || args_.work.stages_own_rows) && context_.is_live(peer) &&
+           !is_unmapped(args_, peer);
+  }
+
+  // By a whole warp. Returns once all the signals have come, or with false if the call has failed.
+  __device__ bool send_while_gemm_runs(Watched (&routes)[kRoutesPerLane]) {
+    static_assert(kRoutesPerLane == 2);
     const Node& node = context_.node;
     const WaitInfo info{kSignals, context_.state.epoch, longest_wait_ns(args_.call)};
     const u32 wanted = args_.signals.value;
-    while (any_lane(signals[0] != nullptr || signals[1] != nullptr)) {
-      u64 ready = 0;
-      const auto awaited = [&](u64) {
+    u64 ready = 0;  // A bit for each route that may be sent.
+    bool awaits_more;
+    const auto awaited = [&](u64) {
+      bool has_news = false;
+      u64 added = 0;
 #pragma unroll
-        for (u32 i = 0; i < kJobsPerLane; ++i) {
-          // An acquire empties the L1 cache, so it follows only once the signal is there.
-          const bool is_ready = signals[i] != nullptr && load_relaxed(signals[i]) == wanted &&
-                                load_acquire(signals[i]) == wanted;
-          if (is_ready) signals[i] = nullptr;
-          ready |= u64{ballot(is_ready)} << 32 * i;
-        }
-        return ready != 0 ? RankSet{} : RankSet::only(node.rank);
-      };
-      if (!wait_for(node, args_.call, info, awaited)) return false;
-#pragma unroll 1
-      for (; ready != 0; ready &= ready - 1) {
-        const u32 bit = __ffsll(ready) - 1, lane = bit % 32;
-        const Job own = bit < 32 ? jobs[0] : jobs[1];
-        const Job job{from_lane(own.source, lane), from_lane(own.token, lane),
-                      from_lane(own.row, lane)};
-#pragma unroll 1
-        for (u32 part = 0; part < args_.work.pieces.value; ++part) send_part(job, part);
+      for (u32 i = 0; i < kRoutesPerLane; ++i) {
+        const u32*& signal = routes[i].signal;
+        // An acquire empties the L1 cache, so it follows only once the signal is there.
+        const bool has_come =
+            signal != nullptr && load_relaxed(signal) == wanted && load_acquire(signal) == wanted;
+        if (has_come) signal = nullptr, has_news = true;
+        added |= u64{ballot(has_come && sends_to(routes[i].job.source))} << 32 * i;
       }
-    }
+      if (added != 0 && is_slot_free()) ready |= added;
+      awaits_more = any_lane(routes[0].signal != nullptr || routes[1].signal != nullptr);
+      const bool is_idle = awaits_more && !any_lane(has_news) && ready == 0;
+      return is_idle ? RankSet::only(node.rank) : RankSet{};
+    };
+    do {
+      if (!wait_for(node, args_.call, info, awaited)) return false;
+      if (!awaits_more && is_counted_) {
+        if (lane_id() == 0) atomicSub(num_waiting_, 1);
+        is_counted_ = false;
+      }
+      // The block's rows are a sample of all. Once each has its signal, the GEMM is about to end.
+      if (any_lane(lane_id() == 0 && atomicAdd(num_waiting_, 0) == 0)) ready = 0;
+      if (ready == 0) continue;
+      const u32 bit = __ffsll(ready) - 1, lane = bit % 32;
+      const Watched own = bit < 32 ? routes[0] : routes[1];
+      const Job job{from_lane(own.job.source, lane), from_lane(own.job.token, lane),
+                    from_lane(own.job.row, lane)};
+#pragma unroll 1
+      for (u32 part = 0; part < args_.work.pieces.value; ++part) send_part(job, part);
+      if (lane == lane_id()) own.copy->slot = kNoSlot;
+      ready &= ready - 1;
+    } while (awaits_more || ready != 0);
     return true;
   }
 };
+
+// It lets the combine start only by ending, or that one's blocks would take the GEMM's SMs.
+__device__ inline void head_start(const Node& node, const ExchangeArgs& args) {
+  __shared__ u32 num_waiting;
+  num_waiting = kExchangeWarps;
+  await_earlier_kernel();
+  __syncthreads();
+  const u64 epoch = load_relaxed(&node.region->control.recv_buffer.clock) >> kTicketBits;
+  const CallContext context(node, args, {epoch, live_ranks(node)});
+  if (!has_failed(node)) HeadStart(context, &num_waiting).run();
+}
 
 }  // namespace deep_ep_fast
