@@ -42,7 +42,6 @@ class BufferAllocator:
         return tensor
 
     def _materialize(self, device: torch.device) -> None:
-        self._check_unused()
         for tensor in self._tensors:
             real = torch.empty_like(tensor, device=device)
             real.view(-1).view(torch.uint8).zero_()  # Torch cannot fill every one-byte type.

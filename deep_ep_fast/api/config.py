@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ..cuda.geometry import staging_bytes_per_peer
+from ..cuda.geometry import staging_bytes
 from .arguments import whole_number
 
 
@@ -32,7 +32,7 @@ class Config:
 
     def get_nvl_buffer_size_hint(self, hidden_bytes: int, num_ranks: int) -> int:
         """The bytes of staging that each of `num_ranks` ranks reserves, whatever `hidden_bytes`."""
-        return whole_number("num_ranks", num_ranks, 1) * staging_bytes_per_peer(num_ranks)
+        return staging_bytes(whole_number("num_ranks", num_ranks, 1))
 
     def get_rdma_buffer_size_hint(self, hidden_bytes: int, num_ranks: int) -> int:
         """Always 0, since memory between nodes is taken as needed."""

@@ -8,7 +8,7 @@ from deep_ep_reference import BARRIER
 from . import arguments
 from .base import Options, PreviousEvent, Rows
 from .compiling import outside_compiled_code
-from .elastic_core import COMBINE, V2Buffer, dispatch_kind, received
+from .elastic_core import ELASTIC_COMBINE, V2Buffer, dispatch_kind, received
 from .elastic_handle import EPHandle
 from .events import EventOverlap
 from .operation import Operation
@@ -209,7 +209,7 @@ class ElasticBuffer(V2Buffer):
             RankMismatch: The ranks differ in their call, or in its shapes, types or handle.
             PeerTimeout: Some rank has not taken part in time.
         """
-        with Operation(self, COMBINE) as operation:
+        with Operation(self, ELASTIC_COMBINE) as operation:
             events = previous_event, previous_event_before_epilogue
             operation.start(x, async_with_compute_stream, allocate_on_comm_stream, *events)
             biases = arguments.biases_in(bias)

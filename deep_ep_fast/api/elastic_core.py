@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -22,9 +21,10 @@ from deep_ep_reference import (
 
 from .. import settings
 from ..cuda._native import kinds
-from ..cuda.geometry import staging_bytes_per_peer
+from ..cuda.geometry import staging_bytes
 from ..interface import NO_STATS, Request, Result
 from ..routes import MAX_DECODE_TOKENS, MAX_DECODE_TOPK, Routes
+from ..runtime.reference import current_device
 from . import arguments
 from .arguments import MAX_TOKENS, length, whole_number, within_limit
 from .base import BufferBase, Options, Rows, process_group
@@ -34,7 +34,7 @@ from .events import EventHandle
 from .masks import Masks
 from .operation import Operation
 
-COMBINE = Sums.BY_NODE.value
+ELASTIC_COMBINE = Sums.BY_NODE.value
 MAX_ROWS = (1 << 31) - 1
 
 _OVERLAPPING_SMS, _EXCLUSIVE_SMS = 20, 64
@@ -218,7 +218,7 @@ class ElasticCore(BufferBase):
             sums, num_rows = Sums.UNROUNDED, routes.num_rows
         elif self.num_rdma_ranks == 1 or (self.allow_multiple_reduction and self.allow_hybrid_mode):
             if not defers_biases:
-                return COMBINE
+                return ELASTIC_COMBINE
             sums, num_rows = Sums.BY_NODE, routes.num_compact
         else:
             sums, num_rows = Sums.BY_RANK, routes.num_compact
@@ -266,8 +266,7 @@ class V2Buffer(ElasticCore, Masks):
         Args:
             group: Only its size counts. The other arguments have no effect.
         """
-        num_ranks = process_group(group).size()
-        return num_ranks * staging_bytes_per_peer(num_ranks)
+        return staging_bytes(process_group(group).size())
 
     @staticmethod
     def capture() -> EventHandle:
@@ -287,9 +286,15 @@ class V2Buffer(ElasticCore, Masks):
         return self.num_scaleout_ranks, self.num_scaleup_ranks
 
     def _start(
-        self, group: dist.ProcessGroup, num_bytes: object, token_limit: object, options: Options
+        self,
+        group: dist.ProcessGroup,
+        num_bytes: object,
+        token_limit: object,
+        options: Options,
+        check_more: Callable[[], None] = lambda: None,
     ) -> None:
         def read_sizes() -> int:
+            check_more()
             hint = self.get_buffer_size_hint(group, 0, 0)
             self.num_bytes = hint if num_bytes is None else whole_number("num_bytes", num_bytes)
             self.num_max_tokens_per_rank = whole_number(_TOKEN_LIMIT, token_limit, 0, MAX_TOKENS)
@@ -310,7 +315,7 @@ class V2Buffer(ElasticCore, Masks):
 
     def _barrier(self, operation: Operation) -> None:
         fast = self._session.fast_for(self._policy)
-        operation.start(torch.device("cpu") if fast is None else fast.device)
+        operation.start(current_device() if fast is None else fast.device)
         operation.barrier()
 
 

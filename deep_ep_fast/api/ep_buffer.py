@@ -14,7 +14,7 @@ from .allocator import BufferAllocator
 from .base import Options, PreviousEvent, Rows
 from .compiling import outside_compiled_code
 from .deferred import DeferredDispatch, finish_combine
-from .elastic_core import COMBINE, dispatch_kind, received
+from .elastic_core import ELASTIC_COMBINE, dispatch_kind, received
 from .elastic_handle import EPHandle
 from .events import EventOverlap
 from .operation import Operation
@@ -92,11 +92,11 @@ class EPBuffer(SpareSlots):
         self.num_gpu_timeout_secs = num_gpu_timeout_secs
         self.explicitly_destroy = explicitly_destroy
         options = Options(backend, timeout, startup_timeout, on_timeout, node_id)
-        self._start(group, num_bytes, num_max_tokens_per_rank, options)
-        if isinstance(lb_allocation_plan_or_num_bytes, BufferAllocator):
-            fast, usual = self._session.fast, "cuda" if torch.cuda.is_available() else "cpu"
-            device = torch.device(usual) if fast is None else fast.device
-            lb_allocation_plan_or_num_bytes._materialize(device)
+        plan = lb_allocation_plan_or_num_bytes
+        allocator = plan if isinstance(plan, BufferAllocator) else BufferAllocator()
+        self._start(group, num_bytes, num_max_tokens_per_rank, options, allocator._check_unused)
+        fast, usual = self._session.fast, "cuda" if torch.cuda.is_available() else "cpu"
+        allocator._materialize(torch.device(usual) if fast is None else fast.device)
 
     def dispatch(
         self,
@@ -236,7 +236,7 @@ class EPBuffer(SpareSlots):
             RankMismatch: The ranks differ in their call, or in its shapes, types or handle.
             PeerTimeout: Some rank has not taken part in time.
         """
-        with Operation(self, COMBINE) as operation:
+        with Operation(self, ELASTIC_COMBINE) as operation:
             if defer_epilogue and not async_with_compute_stream:
                 raise ArgumentError(_NEEDS_ASYNC)
             operation.start(x, async_with_compute_stream, allocate_on_comm_stream, previous_event)

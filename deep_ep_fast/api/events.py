@@ -80,9 +80,10 @@ class EventOverlap:
         if self.event is not None:
             self.event.current_stream_wait()
         result = None
-        if hooks := self._hooks:
-            self._hooks = ()
-            result, *_ = (hook() for hook in hooks)
+        if self._hooks:
+            result = self._run_next_hook()
+            while self._hooks:
+                self._run_next_hook()
             if self.event is not None:  # Other streams must wait for the hooks' work too.
                 self.event = EventHandle()
         if release_handle:
@@ -112,3 +113,8 @@ class EventOverlap:
     def __exit__(self, *_: object) -> None:
         releases, self._releases_on_exit = self._releases_on_exit, False
         self.current_stream_wait(releases)
+
+    def _run_next_hook(self) -> Any:
+        """If it raises, the next wait runs the others."""
+        hook, self._hooks = self._hooks[0], self._hooks[1:]
+        return hook()

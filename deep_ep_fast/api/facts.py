@@ -2,6 +2,10 @@
 
 import torch.distributed as dist
 
+from deep_ep_reference import Topology
+
+from ..runtime import registry
+from .base import process_group
 from .elastic_core import V2Buffer
 from .ep_buffer import EPBuffer
 
@@ -24,11 +28,22 @@ def get_logical_domain_size(
         group: A buffer, or a process group. All ranks must ask, if the group has no buffer yet.
         allow_hybrid_mode: By default the buffer's, or for a group True.
     """
-    buffer = group if isinstance(group, V2Buffer) else EPBuffer(group, backend="reference")
-    if buffer is not group:
-        buffer.destroy()
-    heeds_nodes = buffer.allow_hybrid_mode if allow_hybrid_mode is None else allow_hybrid_mode
-    return buffer.get_physical_domain_size() if heeds_nodes else (1, buffer.num_ranks)
+    if isinstance(group, V2Buffer):
+        topology, default = group._topology, group.allow_hybrid_mode
+    else:
+        topology, default = _topology_of(group), True
+    if default if allow_hybrid_mode is None else allow_hybrid_mode:
+        return len(topology.nodes), len(topology.own_node)
+    return 1, topology.num_ranks
+
+
+def _topology_of(group: dist.ProcessGroup) -> Topology:
+    """Destroying a buffer could end a running session, and on this rank alone."""
+    session = registry.sessions.get(process_group(group))
+    if session is not None and not session.is_released:
+        return session.topology
+    (buffer := EPBuffer(group, backend="reference")).destroy()
+    return buffer._topology
 
 
 def get_num_allocation_alignment() -> int:

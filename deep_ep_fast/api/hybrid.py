@@ -26,7 +26,7 @@ from .arguments import (
 )
 from .base import Options
 from .compiling import outside_compiled_code
-from .elastic_core import COMBINE, MAX_ROWS, ElasticCore, dispatch_kind, received
+from .elastic_core import ELASTIC_COMBINE, MAX_ROWS, ElasticCore, dispatch_kind, received
 from .hybrid_handle import HybridHandle
 from .operation import Operation
 
@@ -222,7 +222,7 @@ class HybridEPBuffer(ElasticCore):
             RankMismatch: The ranks differ in their call, or in its shapes, types or handle.
             PeerTimeout: Some rank has not taken part in time.
         """
-        with Operation(self, COMBINE) as operation:
+        with Operation(self, ELASTIC_COMBINE) as operation:
             handle = _checked(handle, True)
             inner = handle._inner
             if probs is not None:
@@ -311,7 +311,7 @@ class HybridEPBuffer(ElasticCore):
             RankMismatch: The ranks differ in their call, or in its shapes, types or handle.
             PeerTimeout: Some rank has not taken part in time.
         """
-        with Operation(self, COMBINE) as operation:
+        with Operation(self, ELASTIC_COMBINE) as operation:
             inner = _checked(handle, False)._inner
             num_local, weights = inner.num_experts // self.num_ranks, None
             if probs is not None:
@@ -333,7 +333,7 @@ class HybridEPBuffer(ElasticCore):
 
     @property
     def _node(self) -> tuple[int, ...]:
-        return self._topology.nodes[self.node_rank]
+        return self._topology.own_node
 
     def _checks(self, hidden: Any) -> TensorChecks:
         checks = TensorChecks(getattr(hidden, "device", None), self._ARGUMENT_NAMES)

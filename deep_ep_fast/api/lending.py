@@ -48,13 +48,13 @@ def move_experts(
     adds: bool,
     num_sms: int,
     *,
-    alarm: Tensor | None = None,
+    error_id: Tensor | None = None,
     inputs: tuple[Tensor, ...] = (),
 ) -> None:
     """Copies this rank's experts into spare slots, or with `adds` its slots onto their experts.
 
-    `source` and `target` are dense and two-dimensional. `mapping` is as in an `Arrival`. `alarm` is
-    an id that fails the call on all ranks unless it is -1.
+    `source` and `target` are dense and two-dimensional. `mapping` is as in an `Arrival`. `error_id`
+    fails the call on all ranks unless it is -1.
     """
     (num_ranks, num_spares), (count, width) = mapping.shape, source.shape
     rank, piece = operation._buffer.rank, _piece_width(width, source.element_size())
@@ -71,7 +71,7 @@ def move_experts(
         ours = torch.arange(first, first + count, device=mapping.device)
         marks = (ours[:, None, None] == mapping).any(2)
     marks = dense(marks[:, None].expand(-1, num_pieces, -1)).flatten(0, 1)
-    ids = None if alarm is None else dense(alarm.expand(len(marks), 1))
+    ids = None if error_id is None else dense(error_id.expand(len(marks), 1))
     routing = Routing(
         marks, mapping.new_zeros(num_ranks * experts_per_rank), ids, room * num_pieces
     )

@@ -124,9 +124,11 @@ class SpareSlots(V2Buffer):
         flat = (one.view(len(one), -1) for one in (source, target))
         sent, filled = (one if adds else one.view(torch.uint8) for one in flat)
         valid = mapping.clamp(-1, node_size * len(experts) - 1)
-        alarm = torch.where((valid == mapping).all(), -1, BAD_MAPPING)
+        error_id = torch.where((valid == mapping).all(), -1, BAD_MAPPING)
         moved = sent, filled, self._in_group(valid, len(experts)), len(experts), node_size
-        move_experts(operation, *moved, adds, sms, alarm=alarm, inputs=(slots, experts, mapping))
+        move_experts(
+            operation, *moved, adds, sms, error_id=error_id, inputs=(slots, experts, mapping)
+        )
         if target is not whole:
             bits = torch.uint8 if whole.element_size() == 1 else whole.dtype
             whole.view(bits).copy_(target.view(bits))
@@ -135,7 +137,7 @@ class SpareSlots(V2Buffer):
         """The node's mapping as one of the whole group, in which other nodes' slots are unused."""
         if self.num_rdma_ranks == 1:
             return mapping.contiguous()
-        node = self._topology.nodes[self._topology.places[self.rank][0]]
+        node = self._topology.own_node
         indices, experts = mapping // per_rank, mapping
         whole = mapping.new_full((self.num_ranks, mapping.shape[1]), -1)
         # A copy of `node` to the GPU could not be captured, so each run of ranks is shifted.

@@ -23,8 +23,8 @@ from .launcher import Launcher, describe, element_of
 _FEW_SMS = 8  # With more, the rings are as fast as a local copy and a pull.
 
 
-def first_epoch(rendezvous_id: int) -> int:
-    """Of handshakes. Epochs are the plans' ids, so each start has its own."""
+def first_handshake_epoch(rendezvous_id: int) -> int:
+    """Epochs are the plans' ids, so each start has its own."""
     return rendezvous_id << 40
 
 
@@ -128,7 +128,7 @@ class FastBackend:
         self.launcher.exchange_headers(call, refusal, ends_call=True, waits=waits)
 
     def reset(self, rendezvous_id: int, timeout: float) -> None:
-        self._epoch = first_epoch(rendezvous_id)
+        self._epoch = first_handshake_epoch(rendezvous_id)
         self.launcher.reset(self._epoch, self.low_latency.start_afresh(rendezvous_id), timeout)
 
     def recover(self, peers: StoreGroup, operation: str, timeout: float, resumes: bool) -> None:

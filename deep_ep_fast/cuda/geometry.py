@@ -47,6 +47,10 @@ def staging_bytes_per_peer(num_ranks: int) -> int:
     return max(_STAGING_BYTES // num_ranks // 1024 * 1024, MAX_TOKEN_BYTES)
 
 
+def staging_bytes(num_ranks: int) -> int:
+    return num_ranks * staging_bytes_per_peer(num_ranks)
+
+
 def warp_buffer_bytes(shared_bytes: int, num_warps: int) -> int:
     """Each warp's part of a block's shared memory, in whole warp-wide loads."""
     return shared_bytes // num_warps // _WARP_LOAD_BYTES * _WARP_LOAD_BYTES

@@ -12,7 +12,7 @@ from deep_ep_reference import Call, CapacityError, EPError, PeerTimeout, validat
 
 from ..rdma.network import Network
 from . import _native, peers, torch_calls
-from .geometry import round_up, staging_bytes_per_peer
+from .geometry import round_up, staging_bytes
 from .launcher import Launcher
 from .slot_layout import SLOT_GRAIN, SlotLayout, hint_for, most_remote_ranks
 
@@ -79,7 +79,7 @@ class RecvBuffers:
 
     def in_staging(self) -> RecvBuffer:
         num_ranks = self._topology.num_ranks
-        room = num_ranks * staging_bytes_per_peer(num_ranks) // _native.RECV_SLOTS
+        room = staging_bytes(num_ranks) // _native.RECV_SLOTS
         return RecvBuffer(room, 0, room, frozenset(), self._launcher.endpoint.staging(), 0)
 
     def whole(self) -> list[int]:

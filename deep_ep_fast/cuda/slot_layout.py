@@ -10,7 +10,7 @@ from deep_ep_reference import Cast, ExpertShape, Topology, fp4, fp8
 from .. import settings
 from ..rdma.geometry import RdmaGeometry
 from . import _native
-from .geometry import round_up, staging_bytes_per_peer
+from .geometry import round_up, staging_bytes
 
 SLOT_GRAIN = (2 << 20) // _native.RECV_SLOTS  # The slots together are whole pages.
 
@@ -131,4 +131,4 @@ def _usual_topology(num_ranks: int) -> Topology:
 def _other_bytes(num_ranks: int) -> int:
     if len((topology := _usual_topology(num_ranks)).nodes) > 1:
         return RdmaGeometry(topology).region_bytes + _OVERHEAD_BYTES
-    return num_ranks * staging_bytes_per_peer(num_ranks) + _OVERHEAD_BYTES
+    return staging_bytes(num_ranks) + _OVERHEAD_BYTES

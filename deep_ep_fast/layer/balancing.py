@@ -12,7 +12,7 @@ from ..api.lending import move_experts, send
 from ..api.operation import Operation
 from ..interface import DISPATCH, Demand
 from .calls import Layer, Sizes
-from .naming import Step
+from .naming import LayerStep
 
 
 @outside_compiled_code
@@ -36,7 +36,7 @@ class BalancedLayer(Layer):
     def lend(self, ids: Tensor) -> tuple[Tensor, Tensor]:
         """The experts in all ranks' slots, and the ids that the core takes."""
         num_ranks = self.buffer.num_ranks
-        with self.names.operation(Step("dispatch"), DISPATCH) as operation:
+        with self.names.operation(LayerStep("dispatch"), DISPATCH) as operation:
             operation.start(ids)
             checked = dense(TensorChecks(operation.device).expert_ids(ids, "tokens"))
             counts = operation.layout(checked, num_ranks * self._per_rank).slots_per_expert
@@ -47,7 +47,7 @@ class BalancedLayer(Layer):
 
     def fetch(self, weight: Tensor, mapping: Tensor, is_backward: bool) -> Tensor:
         """A matrix for each group. Those of unused slots hold anything."""
-        step, num_own = Step("grouped_mm", is_backward), len(weight)
+        step, num_own = LayerStep("grouped_mm", is_backward), len(weight)
         with self.names.operation(step, DISPATCH) as operation:
             stacked = weight.new_empty(self.sizes.num_groups, *weight.shape[1:])
             stacked[:num_own] = weight
@@ -58,7 +58,7 @@ class BalancedLayer(Layer):
     def give_back(self, grads: Tensor, mapping: Tensor) -> Tensor:
         """From a gradient for each group, which it overwrites, those of this rank's experts."""
         num_own, rows = len(grads) - self.sizes.num_spares, grads.flatten(1)
-        with self.names.operation(Step("grouped_mm", True), DISPATCH) as operation:
+        with self.names.operation(LayerStep("grouped_mm", True), DISPATCH) as operation:
             self._move(operation, rows[num_own:], rows[:num_own], mapping, True)
         # A view would keep the slots' memory for as long as the gradient, and in every layer.
         return grads[:num_own] if num_own >= 8 * self.sizes.num_spares else grads[:num_own].clone()

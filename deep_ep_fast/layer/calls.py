@@ -19,11 +19,11 @@ from deep_ep_reference.validation import PAST_THE_EXPERTS, SHIFTED_IDS
 from ..api.arguments import INDEX_TYPES, SUMMED_TYPES
 from ..api.compiling import outside_compiled_code
 from ..api.elastic import ElasticBuffer
-from ..api.elastic_core import COMBINE
+from ..api.elastic_core import ELASTIC_COMBINE
 from ..api.elastic_handle import EPHandle
 from ..routes import RouteLayout, Routes, layout_for
 from . import fp8
-from .naming import Names, Step
+from .naming import LayerStep, Names
 
 _ZEROED_GAPS = True, False  # A `RowStyle`.
 
@@ -93,7 +93,9 @@ class Layer:
     def dispatch(self, x: Tensor, ids: Tensor, weights: Tensor) -> tuple[Tensor, ...]:
         """Rows, their weights, the routes, and in one tensor offsets, counts and overflow flag."""
         sizes = self.sizes
-        with self.names.operation(Step("dispatch"), EXPANDED_DISPATCH, self.syncs) as operation:
+        with self.names.operation(
+            LayerStep("dispatch"), EXPANDED_DISPATCH, self.syncs
+        ) as operation:
             if self.num_ids != sizes.num_slots and ids.dtype in INDEX_TYPES:
                 ids = torch.where(ids < self.num_ids, ids, _past_the_experts(ids))
             is_cast = self.sends_fp8 and x.dim() == 2 and x.dtype in SUMMED_TYPES
@@ -121,14 +123,14 @@ class Layer:
     def dispatch_backward(
         self, rows: Tensor, weights: Tensor, handle: EPHandle
     ) -> tuple[Tensor, Tensor]:
-        with self.names.operation(Step("dispatch", True), COMBINE) as operation:
+        with self.names.operation(LayerStep("dispatch", True), ELASTIC_COMBINE) as operation:
             operation.start(rows)
             result = self.buffer._combine(operation, rows, handle, weights, (), 0)
         assert result.topk_weights is not None
         return result.rows, result.topk_weights
 
     def combine(self, rows: Tensor, weights: Tensor | None, handle: EPHandle) -> Tensor:
-        with self.names.operation(Step("combine"), COMBINE) as operation:
+        with self.names.operation(LayerStep("combine"), ELASTIC_COMBINE) as operation:
             # Wrong rows go on as they are, for the core to name their fault.
             if (
                 weights is not None
@@ -143,7 +145,7 @@ class Layer:
 
     def combine_backward(self, tokens: Tensor, handle: EPHandle) -> Tensor:
         """Each row gets its token's gradient."""
-        with self.names.operation(Step("combine", True), CACHED_ELASTIC_DISPATCH) as operation:
+        with self.names.operation(LayerStep("combine", True), CACHED_ELASTIC_DISPATCH) as operation:
             operation.start(tokens)
             sent, options = (tokens, None, None, None), (None, None, False, None)
             return self.buffer._dispatch(
@@ -152,8 +154,10 @@ class Layer:
 
     def refuse(self, method: str, reason: str) -> NoReturn:
         """Raises an `ArgumentError` here, and on the peers in their next step."""
-        name, syncs = (EXPANDED_DISPATCH, self.syncs) if method == "dispatch" else (COMBINE, False)
-        with self.names.operation(Step(method), name, syncs):
+        name, syncs = (
+            (EXPANDED_DISPATCH, self.syncs) if method == "dispatch" else (ELASTIC_COMBINE, False)
+        )
+        with self.names.operation(LayerStep(method), name, syncs):
             raise ArgumentError(reason)
 
     def handle(self, words: Tensor, num_tokens: int, topk: int, num_rows: int) -> EPHandle:

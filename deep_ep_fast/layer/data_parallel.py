@@ -32,7 +32,7 @@ def hide_experts_from_ddp(model: _Model) -> _Model:
     return model
 
 
-def parameter_groups(parameters: Iterable[Tensor]) -> list[dict[str, Any]]:
+def parameter_groups(parameters: Iterable[Tensor] | Tensor) -> list[dict[str, Any]]:
     """Groups parameters by their mesh, since torch's `foreach` and `fused` kernels take only one.
 
     Args:
@@ -42,13 +42,13 @@ def parameter_groups(parameters: Iterable[Tensor]) -> list[dict[str, Any]]:
         A list of `{"params": [...]}`, for an optimizer.
     """
     by_mesh: dict[object, list[Tensor]] = {}
-    for parameter in parameters:
+    for parameter in _each(parameters):
         by_mesh.setdefault(getattr(parameter, "device_mesh", None), []).append(parameter)
     return [{"params": group} for group in by_mesh.values()]
 
 
 @torch.no_grad()
-def clip_grad_norm_(parameters: Iterable[Tensor], max_norm: float) -> Tensor:
+def clip_grad_norm_(parameters: Iterable[Tensor] | Tensor, max_norm: float) -> Tensor:
     """As torch's, which refuses parameters on different meshes. All ranks must call it.
 
     Args:
@@ -58,7 +58,7 @@ def clip_grad_norm_(parameters: Iterable[Tensor], max_norm: float) -> Tensor:
     Returns:
         float32 `[]`: the norm of all gradients before clipping, equal on all ranks.
     """
-    groups = parameter_groups(one for one in parameters if one.grad is not None)
+    groups = parameter_groups(one for one in _each(parameters) if one.grad is not None)
     if not groups:
         return torch.zeros(())
     norms: list[Any] = [
@@ -69,6 +69,11 @@ def clip_grad_norm_(parameters: Iterable[Tensor], max_norm: float) -> Tensor:
     for group in groups:
         nn.utils.clip_grads_with_norm_(group["params"], max_norm, total)
     return total
+
+
+def _each(parameters: Iterable[Tensor] | Tensor) -> Iterable[Tensor]:
+    """Iterating over a single tensor would give its rows."""
+    return [parameters] if isinstance(parameters, Tensor) else parameters
 
 
 class WatchedByFsdp(nn.Module):

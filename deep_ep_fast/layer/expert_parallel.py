@@ -10,6 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from deep_ep_reference import ArgumentError
 
 from ..api.arguments import MAX_EXPERTS, MAX_TOKENS, whole_number, within_limit
+from ..api.base import process_group
 from ..api.elastic_core import MAX_ROWS
 from . import balancing_ops, ops
 from .balancing import BalancedLayer
@@ -68,6 +69,10 @@ class ExpertParallel:
             alignment = whole_number("alignment", alignment, 1)
             num_sms = whole_number("num_sms", num_sms, 0)
             spare_experts = whole_number("spare_experts", spare_experts, 0, MAX_EXPERTS)
+            if spare_experts:
+                num_ranks = process_group(_group_of(group)).size()
+                num_slots = num_experts + -num_experts % num_ranks + num_ranks * spare_experts
+                within_limit("the number of experts and spare experts", num_slots, MAX_EXPERTS)
             if max_tokens is not None:
                 max_tokens = whole_number("max_tokens", max_tokens, 0, MAX_TOKENS)
             if max_rows is not None:
@@ -88,8 +93,6 @@ class ExpertParallel:
         self._num_groups, self.spare_experts = self.num_local_experts + spare_experts, spare_experts
         groups = per_rank + spare_experts, self._num_groups
         sizes = Sizes(buffer._topology, *groups, alignment, max_tokens, max_rows, spare_experts)
-        if spare_experts:
-            within_limit("the number of experts and spare experts", sizes.num_slots, MAX_EXPERTS)
         kind = BalancedLayer if spare_experts else Layer
         self._layer = kind(buffer, sizes, num_experts, name, num_sms, bool(fp8))
         self._sizes, self._key = ops.register(self._layer)

@@ -17,4 +17,6 @@ def restore(data: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
     rows[:, :edge].unflatten(1, (num_whole, GROUP_CHANNELS)).mul_(scales[:, :num_whole, None])
     if edge < rows.shape[1]:
         rows[:, edge:].mul_(scales[:, num_whole:])
+    if dtype == torch.float16:  # Values above 63,488 round up to 65,536, which it cannot hold.
+        rows.clamp_(-torch.finfo(dtype).max, torch.finfo(dtype).max)
     return rows

@@ -88,10 +88,10 @@ class MoE(nn.Module):
         """All ranks must call it, also those without tokens.
 
         Args:
-            x: `[..., H]`, of the parameters' type or under autocast.
+            x: `[T, ..., H]`, of the parameters' type or under autocast.
 
         Returns:
-            `[..., H]`, of the type of `x` or of autocast.
+            `[T, ..., H]`, of the type of `x` or of autocast.
 
         Raises:
             ArgumentError: Some rank has a wrong `x`, or DDP or FSDP averages over the wrong ranks.
@@ -101,7 +101,8 @@ class MoE(nn.Module):
         self.experts.check_fsdp(self.router)
         if not isinstance(x, Tensor) or x.dim() < 2 or x.shape[-1] != self.hidden:
             found = list(x.shape) if isinstance(x, Tensor) else type(x).__name__
-            self.parallel._layer.refuse("dispatch", f"x must be [..., {self.hidden}], not {found}.")
+            wanted = f"[tokens, ..., {self.hidden}]"
+            self.parallel._layer.refuse("dispatch", f"x must be {wanted}, not {found}.")
         tokens = x.flatten(0, -2)
         ids, weights = self.choose(tokens)
         sent = tokens

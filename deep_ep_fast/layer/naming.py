@@ -15,7 +15,7 @@ from ..policy import LABELS, Policy, named
 _LIBRARIES = ("deep_ep_fast", "torch")
 
 
-class Step(NamedTuple):
+class LayerStep(NamedTuple):
     """A method of the layer, in one of the two passes."""
 
     method: str
@@ -29,11 +29,11 @@ class Names:
         self._buffer, self._layer = buffer, layer
         self._lines: dict[str, str] = {}
         # Now, since a rank must be able to name a step that only its peer has reached.
-        for step in (Step(method, back) for method in methods for back in (False, True)):
+        for step in (LayerStep(method, back) for method in methods for back in (False, True)):
             for label in LABELS:
                 reports.learn_name(label + CALLED_BY + self._caller(step))
 
-    def operation(self, step: Step, name: str, syncs: bool = False) -> Operation:
+    def operation(self, step: LayerStep, name: str, syncs: bool = False) -> Operation:
         """`name` is that of the buffer's operation."""
         policy = named(self._buffer._policy, self._caller(step))
         # Autograd's threads have no frame of the user's, so the last forward pass lends its line.
@@ -42,10 +42,10 @@ class Names:
         place = f"{self._lines.get(step.method)}, {self._pass(step)}"
         return _PlacedOperation(self._buffer, name, syncs, policy, place)
 
-    def _pass(self, step: Step) -> str:
+    def _pass(self, step: LayerStep) -> str:
         return f"in the {'backward' if step.is_backward else 'forward'} pass of {self._layer}"
 
-    def _caller(self, step: Step) -> str:
+    def _caller(self, step: LayerStep) -> str:
         return f"ExpertParallel.{step.method} {self._pass(step)}"
 
 

@@ -23,18 +23,17 @@ _GATHER_WARPS, _FEWEST_WARPS = 128, 6  # In all, and in a block.
 class RdmaGeometry:
     def __init__(self, topology: Topology) -> None:
         self.topology, self._nodes = topology, topology.nodes
-        self._node_of = {rank: index for index, node in enumerate(self._nodes) for rank in node}
-        self._local = {rank: local for node in self._nodes for local, rank in enumerate(node)}
+        self._node_of, self._local = zip(*topology.places, strict=True)
 
     def gateway(self, source: int, node: int) -> int:
         members = self._nodes[node]
-        return members[self._local[source] % len(members)]
+        return members[self.topology.places[source][1] % len(members)]
 
     @cached_property
     def channel_sources(self) -> dict[int, list[int]]:
         """The sources whose rows each rank takes into its node, beginning with itself."""
-        channel_sources = {rank: [rank] for rank in self._local}
-        for source, node in itertools.product(sorted(self._local), range(len(self._nodes))):
+        channel_sources = {rank: [rank] for node in self._nodes for rank in node}
+        for source, node in itertools.product(sorted(channel_sources), range(len(self._nodes))):
             if node != self._node_of[source]:
                 channel_sources[self.gateway(source, node)].append(source)
         return channel_sources

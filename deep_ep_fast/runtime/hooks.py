@@ -5,7 +5,9 @@ from dataclasses import dataclass
 
 from deep_ep_reference import CapacityError, Receive
 
-MAX_OUTSTANDING = 4
+from ..cuda._native import RECV_SLOTS
+
+MAX_OUTSTANDING = RECV_SLOTS
 
 
 @dataclass(slots=True, eq=False)

@@ -5,7 +5,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from deep_ep_reference import Call, Payload, ReferenceBackend
+from deep_ep_reference import BARRIER, Call, EPError, Payload, ReferenceBackend
 from deep_ep_reference.validation import TOO_MANY_EXPERTS
 
 from ..interface import COMBINES, Arrival, Demand, Form, Request, Result, RoutingMaps, Step
@@ -13,7 +13,20 @@ from ..routes import Routes
 from . import reference_balancing
 
 
+def current_device() -> torch.device:
+    """The GPU, if this process has used one. Asking does not start CUDA."""
+    if torch.cuda.is_initialized():
+        return torch.device("cuda", torch.cuda.current_device())
+    return torch.device("cpu")
+
+
 class Reference(ReferenceBackend):
+    def announce(self, call: Call, refusal: EPError | None) -> None:
+        """A barrier orders the ranks' streams, and the headers order only their hosts."""
+        if refusal is None and call.signature.operation == BARRIER:
+            self._await_stream(call, current_device())
+        super().announce(call, refusal)
+
     def slots(self, maps: RoutingMaps) -> tuple[Tensor, Tensor | None]:
         routing_map, ids, probs, topk = maps
         if routing_map is not None:

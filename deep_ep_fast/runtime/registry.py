@@ -50,7 +50,8 @@ def join(
         except BaseException:
             session.leave(buffer)
             raise
-        session.aborts |= policy.on_timeout == "abort"
+        if policy.on_timeout == "abort":
+            session.aborting_buffers.add(id(buffer))
         session.monitor.masks |= policy.masks
     return session
 

@@ -89,7 +89,7 @@ class Session:
         self.fast: FastBackend | None = None
         self.has_fallen_back = False
         self.may_fall_back = False  # In the call that is being made, which then sees to a stall.
-        self.aborts = False
+        self.aborting_buffers: set[int] = set()  # The ids of those with on_timeout="abort".
         self.hooks, self.results = HookWindow(), ResultKeeper()
         # The second half of a deferred dispatch, which sends its rows. It raises nothing.
         self.second_half: Callable[[], None] | None = None
@@ -167,7 +167,7 @@ class Session:
             except BackendUnavailable as error:
                 self._why_not_fast = str(error)
                 rank, identities = self.topology.rank, self.monitor.rank_state.identities
-                node = next(node for node in self.topology.nodes if rank in node)
+                node = self.topology.own_node
                 for problem, remedy in isolation(identities[rank], [identities[r] for r in node]):
                     self._why_not_fast += f" Note that {problem}. {remedy}"
         if policy.backend != "auto":
@@ -232,8 +232,8 @@ class Session:
                 return None
             # No exception can tell a server that only replays graphs.
             is_unseen = self.fast is not None and self.fast.launcher.has_failed_in_replay
-            ends_process = self.aborts and (isinstance(found, PeerTimeout) or is_unseen)
-            return self.monitor.settle(found, ends_process)
+            is_fatal = isinstance(found, PeerTimeout) or is_unseen
+            return self.monitor.settle(found, is_fatal and bool(self.aborting_buffers))
 
     def raise_if_failed(self) -> None:
         if self.is_released:  # By another thread, while this one waited for its turn.
@@ -305,6 +305,8 @@ class Session:
         self._buffers.pop(id(buffer), None)
         self._num_undestroyed -= 1
         # A graph may outlive the buffer that it was captured on.
+        if not self.has_graphs:
+            self.aborting_buffers.discard(id(buffer))
         self._is_unwanted = not (self._num_undestroyed if self.has_graphs else self._buffers)
         self._release_if_unused()
 

@@ -31,6 +31,11 @@ class Topology:
         found = {r: (n, i) for n, node in enumerate(self.nodes) for i, r in enumerate(node)}
         return [found[rank] for rank in range(self.num_ranks)]
 
+    @property
+    def own_node(self) -> tuple[int, ...]:
+        """The ranks of this rank's node."""
+        return self.nodes[self.places[self.rank][0]]
+
 
 @dataclass(frozen=True, eq=False)
 class Plan:

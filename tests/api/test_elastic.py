@@ -346,3 +346,12 @@ def test_many_rows_for_each_expert(rank):
     wanted = send(new_elastic_buffer(rank, backend="reference"), batch, do_expand=True)
     assert_same(got[0], wanted[0])
     assert_same(got[3].recv_src_metadata, wanted[3].recv_src_metadata)
+
+
+@on_ranks(2)
+def test_the_references_barrier_waits_for_the_stream(gpu):
+    buffer = new_elastic_buffer(gpu, backend="reference")
+    torch.cuda._sleep(200_000_000)
+    earlier = torch.cuda.current_stream().record_event()
+    buffer.barrier()
+    assert earlier.query()

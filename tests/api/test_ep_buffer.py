@@ -120,6 +120,12 @@ def test_hooks_run_once_after_the_results_are_made(anywhere):
     assert calls == ["deferred"] and (event.wait(), event.wait()) == (5, None)
     assert calls == ["deferred", "plain"]
 
+    event.register_hook_after_wait(lambda: 1 / 0)
+    event.register_hook_after_wait(lambda: 7)
+    with pytest.raises(ZeroDivisionError):
+        event.wait()
+    assert event.wait() == 7
+
 
 @on_ranks(2)
 def test_a_mistake_reaches_all_ranks_and_leaves_the_buffer_usable(anywhere):
@@ -174,7 +180,10 @@ def test_the_domains_of_a_group_and_of_a_buffer(cpu):
     assert isinstance(buffer, ep.BufferBase)
     assert ep.get_logical_domain_size(cpu.group) == ep.get_physical_domain_size(buffer) == (2, 2)
     assert ep.get_logical_domain_size(buffer) == buffer.get_logical_domain_size() == (1, 4)
-    buffer.barrier(wait_comm_stream=False, with_cpu_sync=True)
+    del buffer
+    if cpu.index == 0:  # Asking must not end the session that a dropped buffer has left.
+        assert ep.get_physical_domain_size(cpu.group) == (2, 2)
+    new(cpu, "EPBuffer", startup_timeout=5).barrier(wait_comm_stream=False, with_cpu_sync=True)
 
 
 @on_ranks(2)

@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 import deep_ep_fast as ep
 import stub_cuda
+from deep_ep_fast.layer import fp8 as wire_format
 from deep_ep_reference.spec import fp8
 from dense_moe import HIDDEN, DenseMoE
 from support import SHORT, assert_same, on_ranks, options_for, raises_promptly, times_out
@@ -369,3 +370,8 @@ def test_layers_whose_results_differ_in_size_share_no_cached_graph(cpu_pool):
     ]
     graphs, shapes = zip(*found, strict=True)
     assert len(set(graphs)) == len(set(shapes)) == 4 and graphs[0] == graphs[-1]
+
+
+def test_fp8_keeps_the_largest_values_of_fp16_finite():
+    x = torch.tensor([[65504, -65504] * 4], dtype=torch.float16)
+    assert_same(wire_format.restore(*wire_format.compress(x), x.dtype), x)

@@ -104,7 +104,7 @@ def test_a_hundred_thousand_replays_with_changing_routing(gpu):
 def test_epochs_may_wrap(gpu, bits):
     with (
         mock.patch.object(decode, "first_epoch", return_value=(1 << bits[0]) - 41),
-        mock.patch.object(backend, "first_epoch", return_value=(1 << bits[1]) - 82),
+        mock.patch.object(backend, "first_handshake_epoch", return_value=(1 << bits[1]) - 82),
     ):
         buffer = new_buffer(gpu)
     batch = Batch(gpu)

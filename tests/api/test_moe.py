@@ -194,7 +194,7 @@ def test_autocast_with_a_shared_expert_under_ddp(rank, max_tokens):
 @on_ranks(4, fresh=False)
 def test_one_ranks_wrong_tokens_are_every_ranks_error(world):
     moe = ep.MoE(mesh_of(4), HIDDEN, WIDTH, 8, TOPK, timeout=30)
-    with raises_promptly(ep.ArgumentError, "rank 2", "[..., 32], not [3, 8]"):
+    with raises_promptly(ep.ArgumentError, "rank 2", "[tokens, ..., 32], not [3, 8]"):
         moe(torch.zeros(3, 8 if world.index == 2 else HIDDEN))
 
 
@@ -236,3 +236,11 @@ def test_torch_refuses_what_it_cannot_do_with_the_experts(world):
         moe(torch.randn(3, HIDDEN)).sum().backward()
         with pytest.raises((RuntimeError, ValueError), match=r"mixed torch\.Tensor|same mesh"):
             nn.utils.clip_grad_norm_(moe.parameters(), 1)
+
+
+def test_a_single_parameter_is_clipped_too():
+    weight = nn.Parameter(torch.zeros(2))
+    weight.grad = torch.tensor([3.0, 4.0])
+    assert ep.clip_grad_norm_(weight, 1) == 5
+    assert weight.grad.norm() == pytest.approx(1)
+    assert ep.parameter_groups(weight)[0]["params"][0] is weight

@@ -87,6 +87,10 @@ def test_an_allocators_tensors_become_real_slots(rank):
     assert slots.view(torch.float32).flatten().tolist() == [[0] * 4, [4, 5, 6, 7]][rank.index]
     with raises_promptly(ep.ArgumentError, "has taken this BufferAllocator"):
         plan.allocate(1, torch.float32)
+    num_buffers = buffer._session._num_undestroyed
+    with raises_promptly(ep.ArgumentError, "has taken this BufferAllocator"):
+        new(rank, "EPBuffer", lb_allocation_plan_or_num_bytes=plan)
+    assert buffer._session._num_undestroyed == num_buffers
 
 
 WRONG = {  # Which argument rank 1 spoils, and how.

@@ -351,3 +351,13 @@ for thread in threads:
 
 def test_taking_stacks_beside_the_garbage_collector_does_not_deadlock():
     subprocess.run([sys.executable, "-c", STACK_TAKERS], check=True, timeout=60)
+
+
+@on_ranks(2)
+def test_abort_ends_with_its_buffer(cpu):
+    buffer = new_buffer(cpu, timeout=0.5)
+    new_buffer(cpu, on_timeout="abort").destroy()
+    if cpu.index == 0:
+        with raises_promptly(PeerTimeout, "rank 1"):
+            Batch(cpu).dispatch(buffer)
+    dist.barrier(cpu.group)
