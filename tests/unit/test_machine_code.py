@@ -27,6 +27,7 @@ BUDGETS = {
     "(pcie-)?throughput/gather_.*": (128, 16),
     "decode/.*_(dispatch|combine)": (128, 16),
     "decode/mask": (32, 0),
+    "decode/head_start": (128, 0),
     "local/balance": (64, 0),
     "local/expand": (88, 0),
     "local/(reduce|sum_nodes|sum_returns)": (128, 0),
@@ -34,7 +35,7 @@ BUDGETS = {
     # These include the test transport.
     "rdma-.*/(exchange_headers|open_move|mask)": (176, 0),
     "rdma-throughput/(plan|scatter|gather_.*|close_move)": (128, 48),
-    "rdma-decode/.*_(dispatch|combine)": (128, 224),
+    "rdma-decode/.*_(dispatch|combine|start)": (128, 224),
 }
 
 
