@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-BLOCK_ROWS, BLOCK_COLUMNS = 64, 256
+BLOCK_ROWS, BLOCK_COLUMNS = 128, 256
 
 
 def multiply(

@@ -96,10 +96,10 @@ def test_a_graph_waits_for_each_replays_signals(gpu, form):
 
 
 @pytest.mark.parametrize("nodes", [1, 2])
-@on_ranks(2)
+@on_ranks(3)
 def test_rows_leave_while_the_gemm_still_runs(gpu, nodes):
     """The first expert's are spoilt before the last expert has its signal."""
-    buffer, batch = new(gpu, "Buffer", node_id=gpu.index % nodes), Decoding(gpu, topk=4)
+    buffer, batch = new(gpu, "Buffer", node_id=gpu.index % nodes), Decoding(gpu, topk=6)
     rows, counts, handle, _, _ = batch.send(buffer)
     gemm = SlowGemm(batch, rows, counts, "by expert")
     x, signals = gemm.options.pop("x").copy_(batch.experts(rows)), gemm.signals

@@ -50,7 +50,7 @@ class HeadStart : Combine<true> {
   };
 
   u32* const num_waiting_;
-  bool is_counted_ = true;
+  bool is_counted_ = true, is_slot_free_ = false;
 
   __device__ Watched watch(u32 source, u32 index) const {
     const u64 place = u64{source} * context_.max_slots() + index;
@@ -65,7 +65,7 @@ class HeadStart : Combine<true> {
 
   // By a whole warp. One rank's credit is not enough: the slot's last call may have had another
   // layout, and a put to another rank may still be reading there. Relaxed as in `open_send`.
-  __device__ bool is_slot_free() const {
+  __device__ bool has_all_credits() const {
     const u64* const credits = context_.control().emptied[context_.recv_slot()];
     const auto lacks_credit = [&](int peer) {
       return !has_reached_normally(load_relaxed(credits + peer),
@@ -79,50 +79,72 @@ class HeadStart : Combine<true> {
            !is_unmapped(args_, peer);
   }
 
+  // The block's rows are a sample of all. Once each has its signal, the GEMM is about to end.
+  __device__ bool is_gemm_ending() const {
+    return any_lane(lane_id() == 0 && atomicAdd(num_waiting_, 0) == 0);
+  }
+
+  // By a whole warp: a bit for each route whose signal is new.
+  __device__ u64 poll(Watched (&routes)[kRoutesPerLane]) const {
+    const u32 wanted = args_.signals.value;
+    u64 news = 0;
+#pragma unroll
+    for (u32 i = 0; i < kRoutesPerLane; ++i) {
+      const u32*& signal = routes[i].signal;
+      // An acquire empties the L1 cache, so it follows only once the signal is there.
+      const bool has_come =
+          signal != nullptr && load_relaxed(signal) == wanted && load_acquire(signal) == wanted;
+      if (has_come) signal = nullptr;
+      news |= u64{ballot(has_come)} << 32 * i;
+    }
+    return news;
+  }
+
   // By a whole warp. Returns once all the signals have come, or with false if the call has failed.
   __device__ bool send_while_gemm_runs(Watched (&routes)[kRoutesPerLane]) {
     static_assert(kRoutesPerLane == 2);
+    // `wait_for` reads the failure word, which may lie across PCIe, and all warps wait at once.
+    constexpr int kQuickPolls = 64;
     const Node& node = context_.node;
     const WaitInfo info{kSignals, context_.state.epoch, longest_wait_ns(args_.call)};
-    const u32 wanted = args_.signals.value;
-    u64 ready = 0;  // A bit for each route that may be sent.
-    bool awaits_more;
+    const auto awaits_more = [&] {
+      return any_lane(routes[0].signal != nullptr || routes[1].signal != nullptr);
+    };
+    u64 ready = 0;  // A bit for each route that has its signal, and has not had its turn.
     const auto awaited = [&](u64) {
-      bool has_news = false;
-      u64 added = 0;
-#pragma unroll
-      for (u32 i = 0; i < kRoutesPerLane; ++i) {
-        const u32*& signal = routes[i].signal;
-        // An acquire empties the L1 cache, so it follows only once the signal is there.
-        const bool has_come =
-            signal != nullptr && load_relaxed(signal) == wanted && load_acquire(signal) == wanted;
-        if (has_come) signal = nullptr, has_news = true;
-        added |= u64{ballot(has_come && sends_to(routes[i].job.source))} << 32 * i;
+#pragma unroll 1
+      for (int left = kQuickPolls; left != 0; --left) {
+        if ((ready |= poll(routes)) != 0 || !awaits_more()) return RankSet{};
       }
-      if (added != 0 && is_slot_free()) ready |= added;
-      awaits_more = any_lane(routes[0].signal != nullptr || routes[1].signal != nullptr);
-      const bool is_idle = awaits_more && !any_lane(has_news) && ready == 0;
-      return is_idle ? RankSet::only(node.rank) : RankSet{};
+      return RankSet::only(node.rank);
     };
     do {
       if (!wait_for(node, args_.call, info, awaited)) return false;
-      if (!awaits_more && is_counted_) {
+      if (is_counted_ && !awaits_more()) {
         if (lane_id() == 0) atomicSub(num_waiting_, 1);
         is_counted_ = false;
       }
-      // The block's rows are a sample of all. Once each has its signal, the GEMM is about to end.
-      if (any_lane(lane_id() == 0 && atomicAdd(num_waiting_, 0) == 0)) ready = 0;
+      is_slot_free_ = is_slot_free_ || has_all_credits();
+      if (!is_slot_free_ || is_gemm_ending()) ready = 0;
       if (ready == 0) continue;
-      const u32 bit = __ffsll(ready) - 1, lane = bit % 32;
-      const Watched own = bit < 32 ? routes[0] : routes[1];
-      const Job job{from_lane(own.job.source, lane), from_lane(own.job.token, lane),
-                    from_lane(own.job.row, lane)};
-#pragma unroll 1
-      for (u32 part = 0; part < args_.work.pieces.value; ++part) send_part(job, part);
-      if (lane == lane_id()) own.copy->slot = kNoSlot;
+      const u32 bit = __ffsll(ready) - 1;
       ready &= ready - 1;
-    } while (awaits_more || ready != 0);
+      send(bit < 32 ? routes[0] : routes[1], bit % 32);
+    } while (ready != 0 || awaits_more());
     return true;
+  }
+
+  // By a whole warp, for that lane's route. The combine sends a row anew that is left unfinished.
+  __device__ void send(Watched own, u32 lane) const {
+    const Job job{from_lane(own.job.source, lane), from_lane(own.job.token, lane),
+                  from_lane(own.job.row, lane)};
+    if (!sends_to(job.source)) return;
+#pragma unroll 1
+    for (u32 part = 0; part < args_.work.pieces.value; ++part) {
+      if (is_gemm_ending()) return;
+      send_part(job, part);
+    }
+    if (lane == lane_id()) own.copy->slot = kNoSlot;
   }
 };
 
