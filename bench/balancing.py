@@ -1,11 +1,11 @@
 """A SwiGLU layer's forward and backward pass with and without spare experts, on Granite's routing.
 
-The model gives the widths, and the experts are Granite's 32. Ranks that share a GPU each multiply
-on their share of its SMs, or the busiest would take over those of the idle ones.
+The model gives the widths, and the experts are Granite's 32. On a shared GPU the busiest rank would
+take over the idle ones' SMs, and their share of the power limit. So each rank is held to its own
+SMs, and multiplies zeros, with which the card keeps its full clock.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn.functional import silu
 
 import timing
+from own_sms import on_own_sms
 from report import IMBALANCE
 from subjects import Figures, Subject
 from workloads import GRANITE_EXPERTS, Batch, Workload, granite_choices
@@ -27,13 +28,13 @@ def step(subject: Subject, workload: Workload, batch: Batch, num_sms: int) -> Fi
     if workload.routing != "uniform":
         layer = int(workload.routing.removeprefix("layer "))
         ids = granite_choices(layer, workload.tokens)[:, : workload.shape.topk]
-    batch, figures = batch._replace(ids=ids.contiguous().to(subject.device)), {}
+    batch, figures = Batch(batch.x * 0, ids.contiguous().to(subject.device), batch.weights), {}
 
     def new_layer(**options: Any) -> Any:
         group, options = dist.group.WORLD, options | subject.options
         return subject.module.ExpertParallel(group, GRANITE_EXPERTS, num_sms=num_sms, **options)
 
-    with _on_own_sms(subject.device):
+    with on_own_sms(subject.device):
         for name, num_spares in (("plain", 0), ("balanced", _SPARE_EXPERTS)):
             parallel = new_layer(spare_experts=num_spares)
             _, offsets, route = parallel.dispatch(*batch)
@@ -55,7 +56,7 @@ def step(subject: Subject, workload: Workload, batch: Batch, num_sms: int) -> Fi
 def _step(parallel: Any, batch: Batch, width: int) -> Callable[[], object]:
     x, weights = batch.x.clone().requires_grad_(), batch.weights.clone().requires_grad_()
     gate_up, down = (
-        x.new_empty(parallel.num_local_experts, *shape).normal_(std=0.01).requires_grad_()
+        x.new_zeros(parallel.num_local_experts, *shape).requires_grad_()
         for shape in ((x.shape[1], 2 * width), (width, x.shape[1]))
     )
 
@@ -67,19 +68,3 @@ def _step(parallel: Any, batch: Batch, width: int) -> Callable[[], object]:
         return torch.autograd.grad(y, (x, weights, gate_up, down), batch.x)
 
     return both_passes
-
-
-@contextmanager
-def _on_own_sms(device: torch.device) -> Iterator[None]:
-    """This binds torch's grouped GEMM. Its elementwise kernels still take any SM."""
-    if device.type != "cuda":
-        yield
-        return
-    bindings = vars(torch._C)
-    total = torch.cuda.get_device_properties(device).multi_processor_count
-    share = timing.share_of_sms(device) // 2 * 2  # Its blocks come in pairs.
-    bindings["_set_sm_carveout_experimental"](total - share or None)
-    try:
-        yield
-    finally:
-        bindings["_set_sm_carveout_experimental"](None)

@@ -45,23 +45,30 @@ class BalancedLayer(Layer):
             sizes = self.num_experts, self.sizes.num_spares
             return operation.lend(Demand(rows.view(torch.int32), checked, *sizes))
 
-    def fetch(self, weight: Tensor, mapping: Tensor, is_backward: bool) -> Tensor:
-        """A matrix for each group. Those of unused slots hold anything."""
+    def fetch(self, weight: Tensor, mapping: Tensor, borrows: bool, is_backward: bool) -> Tensor:
+        """This rank's matrices, and if it `borrows` its slots'. Unused slots hold anything."""
         step, num_own = LayerStep("grouped_mm", is_backward), len(weight)
         with self.names.operation(step, DISPATCH) as operation:
-            stacked = weight.new_empty(self.sizes.num_groups, *weight.shape[1:])
-            stacked[:num_own] = weight
-            rows = stacked.flatten(1).view(torch.uint8)
-            self._move(operation, rows[:num_own], rows[num_own:], mapping, False)
+            if borrows:
+                stacked = weight.new_empty(self.sizes.num_groups, *weight.shape[1:])
+                own, slots = stacked[:num_own].copy_(weight), stacked[num_own:]
+            else:
+                stacked, own, slots = weight, dense(weight.detach()), self._unused_slots(weight)
+            source, target = (one.flatten(1).view(torch.uint8) for one in (own, slots))
+            self._move(operation, source, target, mapping, False)
         return stacked
 
-    def give_back(self, grads: Tensor, mapping: Tensor) -> Tensor:
-        """From a gradient for each group, which it overwrites, those of this rank's experts."""
-        num_own, rows = len(grads) - self.sizes.num_spares, grads.flatten(1)
+    def give_back(self, grads: Tensor, mapping: Tensor, borrows: bool) -> Tensor:
+        """From the gradients of what `fetch` gave, which it overwrites, those of our experts."""
+        num_own = self.sizes.num_groups - self.sizes.num_spares
+        own, slots = grads[:num_own], grads[num_own:] if borrows else self._unused_slots(grads)
         with self.names.operation(LayerStep("grouped_mm", True), DISPATCH) as operation:
-            self._move(operation, rows[num_own:], rows[:num_own], mapping, True)
+            self._move(operation, slots.flatten(1), own.flatten(1), mapping, True)
         # A view would keep the slots' memory for as long as the gradient, and in every layer.
-        return grads[:num_own] if num_own >= 8 * self.sizes.num_spares else grads[:num_own].clone()
+        return own.clone() if borrows and num_own < 8 * self.sizes.num_spares else own
+
+    def _unused_slots(self, like: Tensor) -> Tensor:
+        return like.new_empty(self.sizes.num_spares, *like.shape[1:])
 
     def _move(
         self, operation: Operation, source: Tensor, target: Tensor, mapping: Tensor, adds: bool

@@ -1,7 +1,8 @@
 """The custom ops of a layer with spare experts. ops.py explains `sizes` and `key`.
 
-`lends` is a bool on the CPU. It is false, on all ranks alike, if the host knows that no slot is in
-use. Matrices are fetched again for the backward pass, so no layer holds on to a spare slot.
+`lends` is a number on the CPU that says which slots may be in use, as far as the host knows. All
+ranks agree on whether any are. Matrices are fetched again for the backward pass, so no layer holds
+on to a spare slot.
 """
 
 from typing import Any, cast
@@ -12,6 +13,7 @@ from torch import Tensor
 from . import ops
 from .balancing import BalancedLayer
 
+_NO_SLOTS, _OTHERS_SLOTS, _OWN_SLOTS = range(3)
 _Six = tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]
 
 
@@ -26,7 +28,9 @@ def dispatch(x: Tensor, topk_idx: Tensor, topk_weights: Tensor, sizes: str, key:
     # The copy is through once the dispatch has its counts, so the host waits no more than before.
     on_host = mapping.to("cpu", non_blocking=True) if layer.syncs else None
     rows, weights, words, summary = layer.dispatch(x, ids, topk_weights)
-    lends = on_host is None or max(on_host.flatten().tolist()) >= 0
+    lends = _OWN_SLOTS
+    if on_host is not None and not (borrows := on_host.amax(1) >= 0)[layer.buffer.rank]:
+        lends = _OTHERS_SLOTS if borrows.any() else _NO_SLOTS
     return rows, weights, words, summary, mapping, torch.tensor([lends], device="cpu")
 
 
@@ -36,7 +40,7 @@ def _(x: Tensor, topk_idx: Tensor, weights: Tensor, sizes: str, key: Tensor) -> 
     return (
         *ops.fake_dispatch(x, topk_idx, weights, sizes, key),
         x.new_empty(found.topology.num_ranks, found.num_spares, dtype=torch.int32),
-        key.new_empty(1, dtype=torch.bool),
+        key.new_empty(1, dtype=torch.int64),
     )
 
 
@@ -54,7 +58,9 @@ def _product(rows: Tensor, weight: Tensor, offsets: Tensor) -> Tensor:
 def grouped_mm(
     rows: Tensor, weight: Tensor, offsets: Tensor, mapping: Tensor, lends: Tensor, key: Tensor
 ) -> Tensor:
-    return _product(rows, _find(key).fetch(weight, mapping, False) if lends else weight, offsets)
+    if lends:
+        weight = _find(key).fetch(weight, mapping, int(lends) == _OWN_SLOTS, False)
+    return _product(rows, weight, offsets)
 
 
 @grouped_mm.register_fake
@@ -75,18 +81,18 @@ def _backward(
 ) -> tuple[Tensor, Tensor]:
     """One op, so that no compiler can reorder its two transfers. What is not needed is empty."""
     layer, grad, is_lending = _find(key), grad.contiguous(), bool(lends)
-    of_rows, of_weight = grad.new_empty(0), grad.new_empty(0)
+    borrows, of_rows, of_weight = int(lends) == _OWN_SLOTS, grad.new_empty(0), grad.new_empty(0)
     if needs_rows:
-        of_rows = _product(
-            grad, (layer.fetch(weight, mapping, True) if is_lending else weight).mT, offsets
-        )
+        matrices = layer.fetch(weight, mapping, borrows, True) if is_lending else weight
+        of_rows = _product(grad, matrices.mT, offsets)
+        del matrices  # Their memory can hold the gradients.
     if rows is not None:
-        num_groups = len(offsets if is_lending else weight)
+        num_groups = len(offsets if borrows else weight)
         if num_groups == 0 or len(rows) == 0:
             of_weight = weight.new_zeros(num_groups, *weight.shape[1:])
         else:
             of_weight = torch._grouped_mm(rows.contiguous().T, grad, offs=offsets[:num_groups])
-        of_weight = layer.give_back(of_weight, mapping) if is_lending else of_weight
+        of_weight = layer.give_back(of_weight, mapping, borrows) if is_lending else of_weight
     return of_rows, of_weight
 
 

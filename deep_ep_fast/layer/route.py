@@ -20,7 +20,7 @@ class Route:
         overflowed: int32 `[1]`: 1 if `max_rows` has dropped a row on this rank, and otherwise 0.
         mapping: With B spare experts, int32 `[R, B]`: the expert in each rank's slots, or -1.
             `offsets` and `counts` then have L + B entries.
-        lends: With those, bool `[1]` on the CPU: False if the host knows that no slot is in use.
+        lends: With those, int64 `[1]` on the CPU: 0 if the host knows that no slot is in use.
     """
 
     weights: Tensor
