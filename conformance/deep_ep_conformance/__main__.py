@@ -14,7 +14,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m deep_ep_conformance", description=__doc__)
     parser.add_argument("target", type=lambda text: Target(**json.loads(text)), help="as JSON")
     parser.add_argument("case", type=Case.from_json, help="as JSON")
-    arguments = parser.parse_args()
+    try:
+        arguments = parser.parse_args()
+    except KeyError as missing:
+        parser.error(f"the case lacks {missing}.")
     with RankPool(arguments.case.num_ranks, arguments.target.device) as pool:
         try:
             check_case(pool, arguments.target, arguments.case)

@@ -116,11 +116,15 @@ def run_conformance(
     seconds: Annotated[
         float | None, typer.Option(min=0, help="A time budget, which the cells share.")
     ] = None,
-    case_seconds: Annotated[float, typer.Option(min=1, help="When a case counts as hung.")] = 120,
+    case_seconds: Annotated[
+        float, typer.Option(min=1, max=86400, help="When a case counts as hung.")
+    ] = 120,
     num_ranks: Annotated[
         int | None, _ranks_option("one a GPU, else 4 for quick and 8 for full")
     ] = None,
-    junit: Annotated[Path | None, typer.Option(help="Write JUnit XML to this file.")] = None,
+    junit: Annotated[
+        Path | None, typer.Option(dir_okay=False, writable=True, help="Write JUnit XML here.")
+    ] = None,
     fail_fast: Annotated[bool, typer.Option("--fail-fast", help="Stop at a failed cell.")] = False,
     shape: Annotated[
         str | None,
@@ -157,6 +161,12 @@ def run_conformance(
     modes = cells.MODES if mode is None else [_choice("--mode", mode, cells.MODES)]
     own_shape = None if shape is None else conformance.parse_shape(shape)
     chosen = [cell for cell in cells.all_cells(own_shape) if cell.mode in modes]
+    try:
+        if junit is not None:  # Now, and not once all cases have run.
+            junit.parent.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=junit.parent).close()
+    except OSError as error:
+        raise typer.BadParameter(f"--junit {junit}: {error.strerror}.") from None
     try:
         with (
             conformance.ranks_log(log) as log_file,

@@ -37,7 +37,8 @@ def main(timeout: float, _device: torch.device) -> None:
 def _late_rank(timeout: float, say: Callable[[str], None]) -> None:
     culprit = dist.get_world_size() - 1
     say(f"1. Rank {culprit} is stuck while it loads a batch. The timeout is {timeout:g} s.")
-    first = Buffer(dist.group.WORLD, backend="reference", on_timeout="raise")
+    patient = timeout + 10 * _REPORT_SECONDS
+    first = Buffer(dist.group.WORLD, backend="reference", on_timeout="raise", timeout=patient)
     # The first wait to run out ends all of them. That should be rank 0's, whose report is shown.
     own = timeout if dist.get_rank() == 0 else timeout + _REPORT_SECONDS
     buffer = Buffer(dist.group.WORLD, backend="reference", on_timeout="raise", timeout=own)

@@ -73,7 +73,13 @@ class DumpFile:
     def write_status(self, snapshot: RankSnapshot) -> None:
         """Waits briefly for a new failure or ending to reach the file: the process may end next."""
         fields = {name: value for name, value in vars(snapshot).items() if name != "identity"}
-        self._write(dump_format.STATUS, fields | {"entries": []})
+        fields["entries"] = []
+        # JSON takes six bytes or more for a character outside ASCII. These two can give way.
+        while not self._write(dump_format.STATUS, fields) and (fields["report"] or fields["stack"]):
+            if report := fields["report"]:
+                fields["report"] = report[: len(report) // 2]
+            else:
+                fields["stack"] = fields["stack"][1:]
         outcome = (snapshot.failure, snapshot.report, snapshot.ending)
         if outcome != self._outcome:
             self._outcome = outcome
@@ -89,11 +95,12 @@ class DumpFile:
         if self.path is not None:
             _native.remove_on_clean_exit(os.fsencode(self.path))
 
-    def _write(self, section: slice, value: object) -> None:
+    def _write(self, section: slice, value: object) -> bool:
         data = framed(value)
-        if len(data) <= section.stop - section.start:
+        if fits := len(data) <= section.stop - section.start:
             self.memory[section.start : section.start + len(data)] = data
         self.heartbeat()
+        return fits
 
     def _await(self, ticket: int, seconds: float) -> bool:
         """Whether the write with that ticket ends in time. A hung file system is awaited once."""

@@ -120,13 +120,16 @@ def innermost_frame(thread: int) -> Iterator[FrameType | None]:
 
 
 def stack_of(thread: int) -> list[str]:
-    """The thread's innermost frames, outermost first."""
+    """The thread's innermost frames, outermost first. The calling thread's end outside us."""
     lines: list[str] = []
     with innermost_frame(thread) as frame:
+        if thread == threading.get_ident():  # That frame is a paused generator's, with no caller.
+            frame = sys._getframe()
+            while frame is not None and str(frame.f_globals.get("__name__")).startswith("deep_ep_"):
+                frame = frame.f_back
         while frame is not None and len(lines) < _STACK_FRAMES:
             lines.insert(0, _name_frame(frame, frame.f_lineno))
             frame = frame.f_back
-        del frame  # It may be this very frame, which would then refer to itself.
     return lines
 
 

@@ -18,6 +18,7 @@ from deep_ep_fast.cli import launchers
 from deep_ep_fast.cli.app import app
 from deep_ep_fast.cli.doctor import examination, exchange, links, machine
 from deep_ep_fast.cli.doctor.findings import Diagnosis, merge
+from deep_ep_fast.diagnosis import dumps
 from deep_ep_reference.wire import Wire
 from faults import from_all
 from listening import Listeners
@@ -268,6 +269,14 @@ def test_the_transport_that_has_started_is_named(started, status, said):
     with mock.patch.object(links.library, "transports", return_value=started):
         found = links._transport()
     assert found.status == status and found.detail.startswith(said)
+
+
+def test_a_default_dump_folder_that_jobs_would_refuse_is_named(monkeypatch, tmp_path):
+    monkeypatch.delenv("DEEP_EP_FAST_DUMP_DIR")
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    dumps.folder().symlink_to(tmp_path)
+    details = [one.detail for one in machine.examine(torch.device("cpu")) if one.remedy]
+    assert any("not a folder of this user's" in detail for detail in details)
 
 
 def test_each_problem_of_a_machine_has_a_remedy(monkeypatch):

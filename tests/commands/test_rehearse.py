@@ -8,6 +8,7 @@ import sys
 
 def test_it_shows_both_reports_whatever_the_jobs_settings_are():
     settings = {"DEEP_EP_FAST_BACKEND": "fast", "DEEP_EP_FAST_ON_TIMEOUT": "abort"}
+    settings["DEEP_EP_FAST_TIMEOUT"] = "2"
     run = subprocess.run(
         [sys.executable, "-m", "deep_ep_fast", "rehearse", "--timeout", "1"],
         env=os.environ | settings,

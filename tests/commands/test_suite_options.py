@@ -20,6 +20,7 @@ from deep_ep_conformance.suite import running
 from deep_ep_conformance.suite.cells import DIRECTED, PROFILES, PROMISES, all_cells
 from deep_ep_conformance.suite.survey import Survey, look_around
 from deep_ep_fast.cli.app import app
+from deep_ep_fast.cli.conformance import parse_shape
 
 pytestmark = pytest.mark.busy
 
@@ -114,6 +115,9 @@ def test_a_fault_is_found_at_the_users_shape(fork, monkeypatch):
         ("--shape 1048576,65536,64,256", "GiB of memory"),
         ("--shape 8,128,2,8 --mode mixed", "mixed has no cases of one shape"),
         ("--log .", "cannot be written"),
+        ("--junit .", "is a directory"),
+        ("--junit /dev/null/report.xml", "--junit /dev/null/report.xml: "),
+        ("--case-seconds inf", "86400"),
     ],
 )
 def test_a_bad_option_is_named(options, said):
@@ -180,6 +184,22 @@ def test_a_case_is_dropped_only_once_the_budget_is_spent(kind):
     outcomes, _, spent = run_on_a_clock(cells, needed - 25)
     assert spent >= needed - 25
     assert (outcomes[slow].passed, outcomes[slow].dropped) == (unlimited[slow].passed - 2, 2)
+
+
+def test_an_error_of_the_suite_itself_fails_its_cell():
+    errors = [{"fast"}, IndexError("planted"), *[{"fast"}] * 20]
+    options = running.Options("fork", PROFILES["quick"], PROMISES)
+    with mock.patch.object(running, "check_case", side_effect=errors):
+        (outcome,) = running.run_cells(pool_that_surveys(deep_ep_fast), options, all_cells()[:1])
+    assert outcome.passed == 1 and "IndexError: planted" in outcome.failures[0].text
+
+
+@pytest.mark.parametrize("num_ranks", [3, 16])
+def test_the_users_shape_runs_on_all_ranks_of_the_host(num_ranks):
+    survey = Survey.of(pool_that_surveys(deep_ep_fast), "fork")._replace(hosts=["a"] * num_ranks)
+    cells = [cell for cell in all_cells(parse_shape("8,128,2,48")) if cell.shape]
+    groups = [survey.topologies(cell) for cell in cells if cell.topology == "one node"]
+    assert groups and all(one == [[0] * num_ranks] for one in groups)
 
 
 def from_bits(bits, dtype):

@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 
 from decoding import Decoding
+from deep_ep_fast import EPError
 from deep_ep_fast.diagnosis import dump_reader, dumps, offline, processes
 from deep_ep_fast.diagnosis.records import Group
 from faults import die, eventually, from_all, hasty_buffer, in_own_group, run_losing
@@ -293,3 +294,17 @@ def test_missing_and_damaged_files_are_coped_with(tmp_path):
     with variables(dump_dir=tmp_path):
         for status, text in (explain(), explain(tmp_path / "nowhere")):
             assert status == 1 and "no dumps" in text
+
+
+@on_ranks(1)
+def test_a_report_too_long_for_the_dump_is_cut_and_the_rest_kept(cpu):
+    state = new_buffer(cpu)._session.monitor.rank_state
+    state.failure = EPError("it failed\n" + "я" * 5000)
+    state.save(has_stack=True)
+    snapshot, state.failure = dump_reader.read(state.file.path).snapshot, None
+    assert snapshot.failure == "EPError: it failed" and "яяя" in snapshot.report
+
+
+def test_a_thread_that_takes_its_own_stack_gets_its_callers():
+    *outer, innermost = processes.stack_of(threading.get_ident())
+    assert outer and innermost.endswith("its_own_stack_gets_its_callers")

@@ -293,7 +293,8 @@ def test_over_nvshmem_with_a_world_for_each_rail(shared_gpu):
 
 
 def test_the_users_heap_size_counts_and_a_shared_gpu_needs_mps(monkeypatch):
-    for given, wanted in [("", 5), ("1.5G", 3 << 29), ("64m", 64 << 20), ("1000", 1000)]:
+    sizes = {"": 5, ".": 5, "1.5G": 3 << 29, " 64m": 64 << 20, "1000": 1000, "1e9": 10**9}
+    for given, wanted in sizes.items():
         monkeypatch.setenv("NVSHMEM_SYMMETRIC_SIZE", given)
         assert environment.fixed_heap_bytes(5) == wanted
     monkeypatch.setenv("PATH", "")

@@ -1,6 +1,7 @@
 """Runs the cells of the matrix, and shares the time budget among them."""
 
 import time
+import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -205,6 +206,10 @@ class _Turn:
             outcome.backends |= getattr(error, "backends", set())
             self._record(Failure(f"{heading}{error}", replay_command(target, case)))
             raise
+        except Exception:  # The suite's own. Hypothesis would try again, and could then drop it.
+            text = f"{heading}The suite itself has failed:\n{traceback.format_exc()}"
+            outcome.failures.append(Failure(text, replay_command(target, case)))
+            raise _StopSearch from None
         else:
             outcome.passed += self._smallest is None
 

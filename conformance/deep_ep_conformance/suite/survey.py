@@ -58,8 +58,10 @@ class Survey(NamedTuple):
         hosts = self.hosts
         if cell.topology == ONE_NODE:
             sizes = [n for n in range(1, len(hosts) + 1) if len(set(hosts[-n:])) == 1]
+            if cell.promise == OWN_SHAPE:
+                return [[0] * sizes[-1]]
             sizes = [n for n in sizes if n in (2, 4, 8)] if cell.is_plain else [*sizes[1:], 1]
-            if cell.mode == "low latency" and cell.promise in (DEEPEP, OWN_SHAPE):
+            if cell.mode == "low latency" and cell.promise == DEEPEP:
                 sizes = sizes[-1:]  # NVSHMEM, on which DeepEP's runs, has one group in a process.
             return [[0] * size for size in sizes]
         if len(set(hosts)) > 1:

@@ -1,5 +1,6 @@
 """The checks that a rank makes alone."""
 
+import os
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -93,6 +94,9 @@ def _folder(check: str, folder: Path, variable: str) -> Finding:
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
+        is_ours = not folder.is_symlink() and folder.stat().st_uid == os.getuid()
+        if variable == "DUMP" and settings.dump_dir() is None and not is_ours:
+            raise PermissionError(0, "not a folder of this user's")  # As the dumps' writer finds.
     except OSError as error:
         remedy = f"Set DEEP_EP_FAST_{variable}_DIR to a folder that can be written."
         return Finding(check, "warning", f"{folder}: {error.strerror}", remedy)

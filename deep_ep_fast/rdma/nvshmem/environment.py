@@ -65,7 +65,8 @@ def defaults(is_one_host: bool, all_can_map: bool) -> dict[str, str]:
 
 def fixed_heap_bytes(default: int) -> int:
     """What NVSHMEM takes at its start if the heap cannot grow."""
-    if not (given := re.match(r"([\d.]+)([kmgt]?)", os.environ.get(_HEAP_SIZE, "").lower())):
+    size = r"\s*((?:\d+\.?\d*|\.\d+)(?:e[+-]?\d{1,2})?)([kmgt]?)"  # NVSHMEM reads it with scanf.
+    if not (given := re.match(size, os.environ.get(_HEAP_SIZE, "").lower())):
         return default
     return int(float(given[1]) * (1 << 10 * " kmgt".index(given[2] or " ")))
 

@@ -135,7 +135,7 @@ class NvshmemNetwork:
         self._taken.append(allocation)
 
         topology, own = self._stages.topology, allocation.address
-        nvl_peers = topology.nodes[topology.places[topology.rank][0]]
+        nvl_peers = topology.own_node
         if self._stages.is_rail_only:
             return self._map_other_rails(own, nvl_peers)
         addresses = [0] * topology.num_ranks
