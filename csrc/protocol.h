@@ -30,7 +30,7 @@ constexpr int kNumOperations = 16;
 constexpr int kSiteBits = 20;
 constexpr int kLoadsInFlight = 8;     // The 16-byte loads that a decode lane issues at once.
 constexpr u32 kChunkBytes = 32 * 16;  // What a warp loads with one instruction.
-constexpr u32 kChunkChannels = 512, kChunksInFlight = 4;  // What a warp casts to FP8 at once.
+constexpr u32 kChunkChannels = 512, kChunksInFlight = 4;  // What a warp casts at once.
 
 // The tensors that travel with a token.
 enum Field { kRows, kScales, kIds, kWeights, kNumFields };
@@ -297,7 +297,7 @@ struct Report {
   ProgressRecord progress_records[kProgressRecords + 1];
 };
 
-// The first argument of every kernel.
+// The first argument of every kernel but local.cu's, which take a `Group`.
 struct Node {
   Region* region;
   Report* report;
@@ -349,7 +349,7 @@ struct MoveArgs {
   u32 num_expanded;
   u64 send_rows, slots;
   u64 biases[2];
-  u64 orders;  // If `in_topk_order`: each token's ranks, in the order of its top-k slots.
+  u64 orders;  // If `in_topk_order`: each token's ranks in top-k order, and then its nodes.
   i32 in_topk_order, order_width;
   i32 in_arena;
   i32 may_be_decoded;  // As in ElasticArgs.
@@ -362,6 +362,7 @@ struct MoveArgs {
 };
 
 enum ElementType : i32 { kBFloat16, kFloat16, kFloat32 };
+// Python passes the index in its own `Cast`, so the orders must match.
 enum Cast : i32 { kNoCast, kFp8, kFp8PowerOfTwo, kFp8Ue8m0, kNvfp4 };
 
 // A caller's vector of statistics.

@@ -1,4 +1,4 @@
-// A warp adds up to 32 rows, each named by one lane (0 for none), in lane order: from zero, in
+// A warp adds up rows, usually one named by each lane (0 for none), in their order: from zero, in
 // float32, biases first, with one rounding at the end.
 #pragma once
 

@@ -1,4 +1,4 @@
-// A warp casts 512 channels to FP8: 16 in each lane, so 8 lanes share a scale. fp8.py in the
+// A warp casts 512 channels to FP8: 16 in each lane, so 8 lanes share a scale. spec/fp8.py in the
 // reference defines the result.
 #pragma once
 

@@ -64,14 +64,9 @@ class HeadStart : Combine<true> {
   }
 
   // By a whole warp. One rank's credit is not enough: the slot's last call may have had another
-  // layout, and a put to another rank may still be reading there. Relaxed as in `open_send`.
+  // layout, and a put to another rank may still be reading there.
   __device__ bool has_all_credits() const {
-    const u64* const credits = context_.control().emptied[context_.recv_slot()];
-    const auto lacks_credit = [&](int peer) {
-      return !has_reached_normally(load_relaxed(credits + peer),
-                                   count_before(context_.state.epoch));
-    };
-    return !context_.members().where(lacks_credit).any();
+    return !without_credit(context_.node, context_.state.epoch, context_.members()).any();
   }
 
   __device__ bool sends_to(u32 peer) const {

@@ -49,9 +49,9 @@ __device__ inline void sum_terms(const ElasticArgs& args, Term low, Term high,
 // throughput mode. Their sum takes the place of the last.
 __device__ __noinline__ void sum_by_node(const Node& node, const ElasticArgs& args, Term term,
                                          SumTarget target, u32 bytes) {
-  const u32 mates =
+  const u32 same_node =
       __match_any_sync(kAllLanes, term.row != 0 ? topology_of(node).node[term.owner] : -1);
-  const u32 lasts = ballot(term.row != 0 && mates >> lane_id() == 1);
+  const u32 lasts = ballot(term.row != 0 && same_node >> lane_id() == 1);
   const auto sum = [&](auto element, auto unit) {
     using Sum = Accumulator<decltype(element), decltype(unit)>;
 #pragma unroll 1
@@ -62,7 +62,7 @@ __device__ __noinline__ void sum_by_node(const Node& node, const ElasticArgs& ar
       Sum total(target, offset);
       for (u32 left = lasts; left != 0; left &= left - 1) {
         Sum of_node({}, 0);
-        const LaneRows rows{from_lane(mates, lowest_lane(left)), term.row};
+        const LaneRows rows{from_lane(same_node, lowest_lane(left)), term.row};
         rows.for_each([&](u64 row) { of_node.add(__ldcs(at<decltype(unit)>(row + offset))); });
         total.add(of_node.rounded());
       }

@@ -200,14 +200,20 @@ __device__ inline bool is_unmapped(const ExchangeArgs& args, int peer) {
   return !kHasNetwork && args.recv_buffers[peer] == 0;
 }
 
+// Those of `ranks` that have not freed the receive slot of that call. `open_send` says why a
+// relaxed load suffices.
+__device__ inline RankSet without_credit(const Node& node, u64 epoch, const RankSet& ranks) {
+  const u64* credits = node.region->control.recv_buffer.emptied[epoch % kRecvSlots];
+  return ranks.where([&](int peer) {
+    return !has_reached_normally(load_relaxed(credits + peer), count_before(epoch));
+  });
+}
+
 // Waits for the members' credit, or fails at once if it cannot come.
 __device__ __noinline__ WaitResult await_credits(const Node& node, const ExchangeArgs& args,
                                                  CallState state) {
-  const u64* credits = node.region->control.recv_buffer.emptied[state.epoch % kRecvSlots];
-  const auto lacks_credit = [&](int peer) {
-    return !has_reached_normally(load_relaxed(credits + peer), count_before(state.epoch));
-  };
-  const RankSet members = with_own_rank(node, state.live), full = members.where(lacks_credit);
+  const RankSet members = with_own_rank(node, state.live);
+  const RankSet full = without_credit(node, state.epoch, members);
   const RankSet unmapped = members.where([&](int peer) { return is_unmapped(args, peer); });
   if (has_failed(node)) return {false, {}};
   // Our own credit would have to come from a later kernel, which cannot run before this one ends.
@@ -219,7 +225,7 @@ __device__ __noinline__ WaitResult await_credits(const Node& node, const Exchang
   if (!outcome.is_healthy || args.call.masks) return outcome;
   // A rank that has restarted may be using this receive slot with other peers. Without masking, all
   // sources share a slot's memory, so our writes could corrupt that call.
-  const RankSet restarted = full.where(lacks_credit);
+  const RankSet restarted = without_credit(node, state.epoch, full);
   if (restarted.any()) give_up(node, kTimedOut, awaited_bits(restarted));
   return {!restarted.any(), {}};
 }
