@@ -10,6 +10,9 @@ import torch.distributed as dist
 
 import timing
 
+# Without this flag a part must lie in one cluster of SMs, and those differ in size.
+_IGNORE_SM_COSCHEDULING = 1
+
 
 @contextmanager
 def on_own_sms(device: torch.device) -> Iterator[None]:
@@ -46,9 +49,8 @@ def _stream_on(device: int, share: int, index: int) -> Any:
 
     gpu = call("cuDeviceGet", device)
     whole = call("cuDeviceGetDevResource", gpu, driver.CUdevResourceType.CU_DEV_RESOURCE_TYPE_SM)
-    # Without this flag a part must lie in one cluster of SMs, and those differ in size.
-    flag = driver.CUdevSmResourceSplit_flags.CU_DEV_SM_RESOURCE_SPLIT_IGNORE_SM_COSCHEDULING
-    parts = call("cuDevSmResourceSplitByCount", whole.sm.smCount // share, whole, flag, share)
+    count = whole.sm.smCount // share
+    parts = call("cuDevSmResourceSplitByCount", count, whole, _IGNORE_SM_COSCHEDULING, share)
     part = call("cuDevResourceGenerateDesc", [parts[index]], 1)
     default = driver.CUgreenCtxCreate_flags.CU_GREEN_CTX_DEFAULT_STREAM
     context = call("cuGreenCtxCreate", part, gpu, default)
