@@ -120,7 +120,7 @@ def innermost_frame(thread: int) -> Iterator[FrameType | None]:
 
 
 def stack_of(thread: int) -> list[str]:
-    """The thread's innermost frames, outermost first. The calling thread's end outside us."""
+    """The thread's innermost frames, outermost first. The caller's omit this library's own."""
     lines: list[str] = []
     with innermost_frame(thread) as frame:
         if thread == threading.get_ident():  # That frame is a paused generator's, with no caller.

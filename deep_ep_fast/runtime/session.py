@@ -304,7 +304,8 @@ class Session:
         """A buffer is destroyed. Never waits, not even for the lock."""
         self._buffers.pop(id(buffer), None)
         self._num_undestroyed -= 1
-        # A graph may outlive the buffer that it was captured on.
+        # A graph may outlive the buffer that it was captured on, and still needs its `abort` and
+        # the session.
         if not self.has_graphs:
             self.aborting_buffers.discard(id(buffer))
         self._is_unwanted = not (self._num_undestroyed if self.has_graphs else self._buffers)
